@@ -1,0 +1,1 @@
+"""DoDRepNet: one U-Net for many partially labelled tasks."""

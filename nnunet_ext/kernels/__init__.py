@@ -1,0 +1,1 @@
+"""Tuned operations. Each equals a plain one, which the tests write out."""

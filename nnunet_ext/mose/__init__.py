@@ -1,0 +1,1 @@
+"""MoSE: SAM, prompted by a mixture of shape experts."""
