@@ -26,4 +26,6 @@ def print_header(*columns: str) -> None:
 
 def print_row(cells: Sequence[object]) -> None:
     """One row of a Markdown table."""
-    print("| " + " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True)
+    print(
+        "| " + " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True
+    )

@@ -11,34 +11,40 @@ import triton.language as tl
 from torch import Tensor
 
 _PIXELS, _EXPERTS = 64, 64  # the tile of the summing kernels
+_STAGES = 2  # with more, float32 tiles outgrow the 99 kB of shared memory on consumer cards
 
 
-@triton.jit  # type: ignore[untyped-decorator]
-def _load(pointer: Any, rows: Any, row_count: Any, columns: Any, column_count: Any) -> Any:
+@triton.jit
+def _load(
+    pointer: tl.tensor, rows: tl.tensor, row_count: tl.tensor, columns: tl.tensor, column_count: tl.tensor,
+) -> tl.tensor:  # fmt: skip
     """A tile of a row-major matrix, with zeros beyond its edges."""
     inside = (rows[:, None] < row_count) & (columns[None, :] < column_count)
     return tl.load(pointer + rows[:, None] * column_count + columns[None, :], inside, 0.0)
 
 
-@triton.jit  # type: ignore[untyped-decorator]
-def _add(pointer: Any, rows: Any, row_count: Any, columns: Any, column_count: Any, values: Any) -> None:
+@triton.jit
+def _add(
+    pointer: tl.tensor, rows: tl.tensor, row_count: tl.tensor, columns: tl.tensor, column_count: tl.tensor,
+    values: tl.tensor,
+) -> None:  # fmt: skip
     inside = (rows[:, None] < row_count) & (columns[None, :] < column_count)
     tl.atomic_add(pointer + rows[:, None] * column_count + columns[None, :], values, inside, sem="relaxed")
 
 
-@triton.jit  # type: ignore[untyped-decorator]
-def _product(left: Any, right: Any) -> Any:
+@triton.jit
+def _product(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     return tl.dot(left, right, input_precision="ieee")
 
 
-@triton.jit  # type: ignore[untyped-decorator]
-def _codes(features: Any, weights: Any, bias: Any, experts: Any, E: tl.constexpr) -> Any:
+@triton.jit
+def _codes(features: tl.tensor, weights: tl.tensor, bias: tl.tensor, experts: tl.tensor, E: tl.constexpr) -> tl.tensor:
     return _product(features, tl.trans(weights)) + tl.load(bias + experts, experts < E, 0.0)[None, :]
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _find_thresholds(
-    features: Any, weight: Any, bias: Any, thresholds: Any, rows: int, top_k: int,
+    features: tl.tensor, weight: tl.tensor, bias: tl.tensor, thresholds: tl.tensor, rows: tl.tensor, top_k: tl.tensor,
     E: tl.constexpr, F: tl.constexpr, ROWS: tl.constexpr, ALL_EXPERTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Halfway between each pixel's last kept and first dropped magnitude, where rounding cannot tip the choice."""
@@ -57,17 +63,17 @@ def _find_thresholds(
     tl.store(thresholds + row, (last_kept.to(tl.float32, bitcast=True) + first_dropped) / 2, row < rows)
 
 
-@triton.jit  # type: ignore[untyped-decorator]
-def _keep(codes: Any, thresholds: Any, pixel: Any, P: tl.constexpr) -> Any:
+@triton.jit
+def _keep(codes: tl.tensor, thresholds: tl.tensor, pixel: tl.tensor, P: tl.constexpr) -> tl.tensor:
     """Which codes are kept. Written as "not dropped", so that a NaN reaches the loss."""
     return ~(tl.abs(codes) < tl.load(thresholds + pixel, pixel < P, float("inf"))[:, None])
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _sum_forward(
-    features: Any, weight: Any, bias: Any, experts: Any, class_weights: Any, thresholds: Any, shapes: Any, usage: Any,
-    P: tl.constexpr, E: tl.constexpr, F: tl.constexpr, K: tl.constexpr,
-    PIXELS: tl.constexpr, EXPERTS: tl.constexpr, FEATURES: tl.constexpr, CLASSES: tl.constexpr,
+    features: tl.tensor, weight: tl.tensor, bias: tl.tensor, experts: tl.tensor, class_weights: tl.tensor,
+    thresholds: tl.tensor, shapes: tl.tensor, usage: tl.tensor, P: tl.constexpr, E: tl.constexpr, F: tl.constexpr,
+    K: tl.constexpr, PIXELS: tl.constexpr, EXPERTS: tl.constexpr, FEATURES: tl.constexpr, CLASSES: tl.constexpr,
 ) -> None:  # fmt: skip
     sample, pixel = tl.program_id(0), tl.program_id(1) * PIXELS + tl.arange(0, PIXELS)
     column, label = tl.arange(0, FEATURES), tl.arange(0, CLASSES)
@@ -83,12 +89,13 @@ def _sum_forward(
     _add(shapes + sample * P * K, pixel, P, label, K, total)
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _sum_backward(
-    features: Any, weight: Any, bias: Any, experts: Any, class_weights: Any, thresholds: Any,
-    d_shapes: Any, d_usage: Any, d_features: Any, d_weight: Any, d_bias: Any, d_experts: Any, d_class_weights: Any,
-    B: tl.constexpr, P: tl.constexpr, E: tl.constexpr, F: tl.constexpr, K: tl.constexpr,
-    PIXELS: tl.constexpr, EXPERTS: tl.constexpr, FEATURES: tl.constexpr, CLASSES: tl.constexpr,
+    features: tl.tensor, weight: tl.tensor, bias: tl.tensor, experts: tl.tensor, class_weights: tl.tensor,
+    thresholds: tl.tensor, d_shapes: tl.tensor, d_usage: tl.tensor, d_features: tl.tensor, d_weight: tl.tensor,
+    d_bias: tl.tensor, d_experts: tl.tensor, d_class_weights: tl.tensor, B: tl.constexpr, P: tl.constexpr,
+    E: tl.constexpr, F: tl.constexpr, K: tl.constexpr, PIXELS: tl.constexpr, EXPERTS: tl.constexpr,
+    FEATURES: tl.constexpr, CLASSES: tl.constexpr,
 ) -> None:  # fmt: skip
     expert, pixel = tl.program_id(0) * EXPERTS + tl.arange(0, EXPERTS), tl.program_id(1) * PIXELS + tl.arange(0, PIXELS)
     column, label = tl.arange(0, FEATURES), tl.arange(0, CLASSES)
@@ -141,7 +148,8 @@ class FusedGate(torch.autograd.Function):
                 num_warps=min(16, max(1, extent // 256)),
             )  # fmt: skip
         inputs = features, weight, bias, experts.contiguous(), class_weights, thresholds
-        _sum_forward[batch, triton.cdiv(pixels, _PIXELS)](*inputs, shapes, usage, *_sizes(features, class_weights))
+        grid = batch, triton.cdiv(pixels, _PIXELS)
+        _sum_forward[grid](*inputs, shapes, usage, *_sizes(features, class_weights), num_stages=_STAGES)
         ctx.save_for_backward(*inputs)
         return shapes, usage
 
@@ -152,5 +160,6 @@ class FusedGate(torch.autograd.Function):
         gradients = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in inputs[:5]]
         grid = triton.cdiv(class_weights.shape[1], _EXPERTS), triton.cdiv(features.shape[1], _PIXELS)
         upstream = d_shapes.contiguous(), d_usage.contiguous()
-        _sum_backward[grid](*inputs, *upstream, *gradients, len(features), *_sizes(features, class_weights))
+        sizes = len(features), *_sizes(features, class_weights)
+        _sum_backward[grid](*inputs, *upstream, *gradients, *sizes, num_stages=_STAGES)
         return *gradients, None

@@ -15,22 +15,22 @@ _MOST_SPANS = 256
 _TILE_ELEMENTS = 8192
 
 
-@triton.jit  # type: ignore[untyped-decorator]
-def _tile(start: int, voxels: int, C: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Any:
+@triton.jit
+def _tile(start: tl.tensor, voxels: tl.tensor, C: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     rows, columns = start + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     return (tl.program_id(1).to(tl.int64) * voxels + rows) * C + columns, (rows < voxels) & (columns < C)
 
 
-@triton.jit  # type: ignore[untyped-decorator]
-def _row(pointer: Any, row: Any, C: tl.constexpr, COLUMNS: tl.constexpr) -> Any:
+@triton.jit
+def _row(pointer: tl.tensor, row: tl.tensor, C: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     columns = tl.arange(0, COLUMNS)
     return tl.load(pointer + row * C + columns, columns < C, 0.0)[None, :]
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _sum_spans(
-    x: Any, gradient: Any, affine: Any, sums: Any, voxels: int,
-    C: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILES: tl.constexpr, BACKWARD: tl.constexpr,
+    x: tl.tensor, gradient: tl.tensor, affine: tl.tensor, sums: tl.tensor, voxels: tl.tensor, C: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILES: tl.constexpr, BACKWARD: tl.constexpr,
 ) -> None:  # fmt: skip
     """Forward: sums of x and x^2. Backward: sums of g and g x, where g is the gradient that ReLU lets through."""
     first, second = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -50,11 +50,11 @@ def _sum_spans(
     tl.store(target + C, tl.sum(second, 0), columns < C)
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _combine_group(
-    sums: Any, weight: Any, bias: Any, moments: Any, affine: Any, results: Any, spans: int, count: float,
-    epsilon: float, C: tl.constexpr, WIDTH: tl.constexpr, SPANS: tl.constexpr, COLUMNS: tl.constexpr,
-    BACKWARD: tl.constexpr,
+    sums: tl.tensor, weight: tl.tensor, bias: tl.tensor, moments: tl.tensor, affine: tl.tensor, results: tl.tensor,
+    spans: tl.tensor, count: tl.tensor, epsilon: tl.tensor, C: tl.constexpr, WIDTH: tl.constexpr, SPANS: tl.constexpr,
+    COLUMNS: tl.constexpr, BACKWARD: tl.constexpr,
 ) -> None:  # fmt: skip
     """Turn one group's sums into the coefficients of the second pass."""
     group, sample = tl.program_id(0), tl.program_id(1)
@@ -83,9 +83,9 @@ def _combine_group(
         tl.store(affine + sample * 2 * C + C + channels, tl.load(bias + channels, real, 0.0) - mean * scale, real)
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _apply_tile(
-    x: Any, gradient: Any, affine: Any, results: Any, output: Any, voxels: int,
+    x: tl.tensor, gradient: tl.tensor, affine: tl.tensor, results: tl.tensor, output: tl.tensor, voxels: tl.tensor,
     C: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BACKWARD: tl.constexpr,
 ) -> None:  # fmt: skip
     sample = tl.program_id(1)
