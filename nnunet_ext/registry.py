@@ -20,8 +20,12 @@ SUPPORTED_NNUNET = ((2, 8, 1), (2, 9))  # the first version that works, and the 
 MODULE_OF = {
     "MoSETrainer": "trainers.mose",
     "DoDRepTrainer": "trainers.dodrep",
+    "DoDNetTrainer": "trainers.dodrep",
+    "PartialLabelTrainer": "trainers.dodrep",
     "MoSEPlanner": "planners.mose",
     "DoDRepPlanner": "planners.dodrep",
+    "DoDNetPlanner": "planners.dodrep",
+    "PartialLabelPlanner": "planners.dodrep",
     "CanonicalPreprocessor": "data.preprocessing",
     "CTWindow": "data.normalization",
     "PercentileRescale": "data.normalization",

@@ -10,7 +10,7 @@ from ..errors import InputError
 from .dataset import RawDataset
 from .survey import Survey
 
-_OFF_CENTRE = 0.1  # how far from the midline, as a share of half the width, a structure has a side
+_OFF_CENTRE = 0.15  # how far from the midline, as a share of half the width, a structure has a side
 _MOST_LISTED = 20
 
 
@@ -78,7 +78,7 @@ def _spacings(dataset: RawDataset, facts: Survey) -> Iterator[Finding]:
                 "set's usual finest. Check the header's units.",
                 is_error=False,
             )
-    if len(unset) <= len(volumes) / 2:
+    if sum(case.spacing == [1, 1, 1] for case in volumes.values()) <= len(volumes) / 2:
         for name in unset:
             message = "seems to have a blank header: 1 mm voxels at the origin, unlike the rest. Restore or exclude it."
             yield Finding(f"{files[name][0]} {message}", is_error=False)

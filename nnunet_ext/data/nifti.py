@@ -1,5 +1,6 @@
 """NIfTI through nibabel. SimpleITK reads truncated files without complaint, and refuses skewed direction matrices."""
 
+import gzip
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -7,7 +8,6 @@ from typing import Any
 
 import nibabel
 import numpy as np
-from nibabel.openers import Opener
 
 from ..errors import InputError
 from .geometry import Array, Grid
@@ -22,17 +22,18 @@ _GEOMETRY_FIELDS = (
 
 def read(path: Path, check_size: Callable[[Sequence[int]], None]) -> tuple[Array, Grid]:
     """Voxels (z, y, x) and their grid. `check_size` sees the shape before any voxel is read."""
-    with Opener(path) as stream:
+    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as stream:
         second_version = nibabel.Nifti2Header.may_contain_header(stream.read(540))
         stream.seek(0)
-        image: Any = (nibabel.Nifti2Image if second_version else nibabel.Nifti1Image).from_stream(stream)
+        kind: Any = nibabel.Nifti2Image if second_version else nibabel.Nifti1Image
+        image = kind.from_file_map(kind.make_file_map({"image": stream}), mmap=False)
         header, shape = image.header, image.shape
         check_size(shape)
         if math.prod(shape[3:]) > 1:
             raise InputError(f"it has {math.prod(shape[3:])} frames. Save each as a file of its own")
         if len(shape) > 2 and not (header["qform_code"] or header["sform_code"]):
             raise InputError("its header is blank, so left and right are unknown. Export it again with its orientation")
-        voxels = np.array(image.dataobj.get_unscaled(), copy=None, subok=False).T.reshape(-1, shape[1], shape[0])
+        voxels = image.dataobj.get_unscaled().T.reshape(-1, shape[1], shape[0])
         stream.read(1)  # gzip checks its CRC on reaching the end
     voxels = voxels.astype(voxels.dtype.newbyteorder("="), copy=False)
     if (image.dataobj.slope, image.dataobj.inter) != (1, 0):

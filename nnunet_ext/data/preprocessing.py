@@ -40,9 +40,11 @@ class Layout:
         if direction is None:
             raise InputError("The image's properties lack its direction. Read it with the reader that the plans name.")
         canonical = canonical_orientation(direction)
-        if self.first_axis == "thickest":
-            return canonical.with_first(int(np.argmax(canonical.permute(properties["spacing"]))))
-        return canonical.with_first(FIRST_AXES.index(self.first_axis))
+        return canonical.with_first(self.axis(canonical.permute(properties["spacing"])))
+
+    def axis(self, canonical_spacing: list[float]) -> int:
+        """The canonical axis that comes first."""
+        return int(np.argmax(canonical_spacing)) if self.first_axis == "thickest" else FIRST_AXES.index(self.first_axis)
 
 
 class CanonicalPreprocessor(DefaultPreprocessor):

@@ -19,6 +19,11 @@ class Structure:
     value: int
     """The value that it is drawn with."""
 
+    @property
+    def summary_key(self) -> int | tuple[int, ...]:
+        """What nnU-Net's summary.json calls it."""
+        return self.values if len(self.values) > 1 else self.value
+
     def contains(self, other: "Structure") -> bool:
         return set(other.values) < set(self.values)
 

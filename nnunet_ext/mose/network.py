@@ -69,6 +69,15 @@ class MoSE(TunedNetwork):
             return self._segment(images, dense)
         return self.replayed(dense, lambda slices: self._segment(slices, dense).masks, images)
 
+    def predict(self, images: Tensor) -> Tensor:
+        """SAM's logits without a background channel, then the shape map's if there is one: (B, K or 2 K, S, S)."""
+
+        def both(slices: Tensor) -> Tensor:
+            outputs = self._segment(slices, dense=False)[:2]
+            return torch.cat([logits[:, int(self.background) :] for logits in outputs if logits is not None], 1)
+
+        return self.replayed("both", both, images)
+
     def _segment(self, images: Tensor, dense: bool) -> MoSEOutput:
         dtype = self.compute_dtype(images)
         with torch.autocast(images.device.type, dtype, enabled=dtype != images.dtype, cache_enabled=False):

@@ -1,0 +1,141 @@
+"""From a preprocessed scan to its masks, a slab at a time, so that no whole volume of logits ever exists."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager
+from torch import Tensor
+
+from ..data.assembly import label_map, structure_masks
+from ..data.geometry import Array
+from ..data.resampling import resample_slabs, spline_orders
+from ..data.tasks import Structure, TaskTable
+from ..errors import InputError
+from ..files import OUR_KEY, Json
+from .tiling import logit_slabs, tile_starts, with_mirroring
+
+_MOST_KEPT_KERNEL_SETS = 12  # one set for a task and fold takes 200 MB at the paper's size
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How much work goes into a prediction. The defaults are nnU-Net's."""
+
+    mirroring: bool = True
+    step: float = 0.5
+    """The distance between tiles, as a share of the patch."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.step <= 1:
+            raise InputError(f"The step {self.step} is not valid. Give a share of the patch above 0 and up to 1.")
+
+
+@dataclass
+class Segmentation:
+    """Arrays are in the axis order in which the scan was read. Their first axis follows `structures`."""
+
+    structures: list[Structure]
+    labels: Array
+    voxels: list[int]
+    """In each structure's own mask, which includes what lies inside it."""
+    extras: dict[str, Array] = field(default_factory=dict)
+    """Those of `masks`, `probabilities` and `shape_map` that were asked for."""
+    agreement: float | None = None
+    """MoSE: the Dice between SAM's foreground and the shape map's."""
+
+
+class Segmenter:
+    """Runs an ensemble of `networks`, which are in eval mode on `device`."""
+
+    def __init__(
+        self, configuration: ConfigurationManager, table: TaskTable, networks: Sequence[Any], device: torch.device
+    ) -> None:
+        self.configuration, self.table, self.networks, self.device = configuration, table, networks, device
+        self.planar = len(configuration.patch_size) == 2
+        self.has_shape_map = self.planar and networks[0].experts is not None
+
+    def structures_of(self, tasks: Sequence[int]) -> list[Structure]:
+        labelled = list(self.table.tasks.values())
+        return [self.table.structures[index] for index in sorted({i for task in tasks for i in labelled[task]})]
+
+    def tile_count(self, shape: Sequence[int], effort: Effort) -> int:
+        """For a scan of `shape` (D, H, W) on the network's grid."""
+        return math.prod(map(len, tile_starts(shape, self.configuration.patch_size, effort.step)))
+
+    def logit_slabs(
+        self, image: Array, tasks: Sequence[int], effort: Effort, on_tiles: Callable[[int], object] = int
+    ) -> Iterator[Tensor]:
+        """Slabs of logits on the network's grid: those of `structures_of(tasks)`, then those of any shape map."""
+        mirror_axes = self.configuration.configuration[OUR_KEY]["mirror_axes"] if effort.mirroring else []
+        arguments = {} if self.planar else {"tasks": tasks}
+        keep_kernels = len(self.networks) == 1 or len(tasks) * len(self.networks) <= _MOST_KEPT_KERNEL_SETS
+
+        def ensemble(tiles: Tensor) -> Tensor:
+            total = tiles.new_zeros(())
+            for network in self.networks:
+                total = total + with_mirroring(partial(network.predict, **arguments), mirror_axes)(tiles)
+                if not keep_kernels:
+                    network.release()
+            on_tiles(len(tiles))
+            return total.div_(len(self.networks))
+
+        return logit_slabs(ensemble, torch.from_numpy(image), self.configuration.patch_size, effort.step, self.device)
+
+    @torch.inference_mode()
+    def segment(
+        self,
+        image: Array,
+        properties: Json,
+        tasks: Sequence[int],
+        effort: Effort,
+        extras: Sequence[str] = (),
+        on_tiles: Callable[[int], object] = int,
+    ) -> Segmentation:
+        """`image` and `properties` come from the preprocessor. `on_tiles` hears of each batch of finished tiles."""
+        structures, shape = self.structures_of(tasks), properties["shape_after_cropping_and_before_resampling"]
+        count, orientation, overlaps = len(structures), shape.orientation, torch.zeros(2, device=self.device)
+        exclusive = self.planar and not self.table.overlapping
+
+        def checked(slabs: Iterator[Tensor]) -> Iterator[Tensor]:
+            for slab in slabs:
+                if not slab.sum().isfinite():
+                    raise InputError("The network's output is not finite. Check the scan's values and the checkpoint.")
+                if self.has_shape_map:
+                    sam, prior = (half.amax(0) > 0 for half in slab.chunk(2))
+                    overlaps.add_(torch.stack([2 * (sam & prior).sum(), sam.sum() + prior.sum()]))
+                yield slab if "shape_map" in extras else slab[:count]
+
+        full = properties["shape_before_cropping"]
+        arrays = {name: np.zeros((count, *full), bool if name == "masks" else np.float16) for name in extras}
+        arrays["labels"] = np.zeros(full, np.uint8)
+        box = [slice(*bounds) for bounds in properties["bbox_used_for_cropping"]]
+        views = {name: orientation.apply(array[..., *box]) for name, array in arrays.items()}
+        orders = spline_orders(1, self.configuration.spacing, orientation.permute(properties["spacing"]), self.planar)
+        slabs = checked(self.logit_slabs(image, tasks, effort, on_tiles))
+        start, voxels = 0, np.zeros(count, np.int64)
+        for slab in resample_slabs(slabs, image.shape[1:], orientation.permute(shape), orders):
+            logits = slab[:count]
+            parts = {"labels": label_map(logits, structures)}
+            if exclusive:
+                parts["masks"] = torch.stack([parts["labels"] == structure.value for structure in structures])
+            else:
+                parts["masks"] = structure_masks(logits, structures)
+            for name, source in ("probabilities", logits), ("shape_map", slab[count:]):
+                if name in extras:
+                    parts[name] = _probabilities(source, exclusive).half()
+            voxels += [int(mask.count_nonzero()) for mask in parts["masks"]]
+            for name, view in views.items():
+                view[..., start : start + slab.shape[1], :, :] = parts[name].cpu().numpy()
+            start += slab.shape[1]
+        agreement = float(overlaps[0] / overlaps[1]) if overlaps[1] else None
+        return Segmentation(structures, arrays.pop("labels"), voxels.tolist(), arrays, agreement)
+
+
+def _probabilities(logits: Tensor, exclusive: bool) -> Tensor:
+    """Exclusive classes share a softmax with a background whose logit is zero."""
+    return torch.cat([torch.zeros_like(logits[:1]), logits]).softmax(0)[1:] if exclusive else logits.sigmoid()

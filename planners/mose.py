@@ -1,0 +1,79 @@
+"""MoSE's planner."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from nnunet_ext.architectures import describe_network
+from nnunet_ext.errors import InputError
+from nnunet_ext.files import Json
+from nnunet_ext.mose.encoder import PIXELS_PER_TOKEN, SAM_SIZES
+
+from .base import ExtPlanner, fill
+
+_PAPER_SLICE_SIZE, _PAPER_WINDOW, _PAPER_PASSES, _PAPER_WARMUP = 384, (-200, 400), 150, 500
+_SMALLEST_SLICE, _LARGEST_BATCH = 96, 32
+
+
+class MoSEPlanner(ExtPlanner):
+    """Whole slices, resized to one square, so that the shape dictionary always sees anatomy at the same place."""
+
+    method, configuration_name = "MoSE", "2d"
+
+    def configure(self, settings: Json) -> tuple[Json, Json]:
+        table, slices = self.table, int(self.shapes[:, 0].sum())
+        if len(table.tasks) > 1:
+            raise InputError(f"{self.dataset_name} is partially labelled. Use DoDRepTrainer, or complete-labels first.")
+        if not table.overlapping and table.values != list(range(1, len(table.values) + 1)):
+            raise InputError(
+                f"{self.dataset_name} has the label values {table.values}. Renumber them 1, 2, 3 and so on."
+            )
+        side = PIXELS_PER_TOKEN * math.ceil(np.median(self.shapes[:, 1:].max(1)) / PIXELS_PER_TOKEN)
+        fill(settings, "slice_size", min(max(side, _SMALLEST_SLICE), _PAPER_SLICE_SIZE))
+        fill(settings, "top_k", math.ceil(settings["experts"] / 2))
+        fill(settings, "batch_size", max(2, min(self._slices_in_memory(settings), _LARGEST_BATCH, slices // 20)))
+        steps = self.schedule(settings, max(1000, _PAPER_PASSES * slices // settings["batch_size"]))
+        fill(settings, "warmup_steps", min(_PAPER_WARMUP, steps // 5))
+        fill(settings, "lr_warmup_steps", min(250, steps // 5))
+        settings["sam_weights"] = Path(settings["sam_weights"]).name  # plans travel with the model; paths stay here
+
+        size = settings["slice_size"]
+        network = describe_network(
+            "MoSE",
+            input_channels=len(self.raw.channels),
+            classes=len(table.structures),
+            background=not table.overlapping,
+            float32=settings["precision"] == "float32",
+            **{key: settings[key] for key in ("sam_model", "slice_size", "adapter_width", "experts", "top_k")},
+        )
+        configuration = {
+            "patch_size": [size, size],
+            "median_image_size_in_voxels": [size, size],
+            "spacing": (np.median(self.shapes * self.spacings, 0)[1:] / size).round(6).tolist(),
+            "architecture": network,
+        }
+        return configuration, {"mirror_axes": []}
+
+    def _slices_in_memory(self, settings: Json) -> int:
+        sam, tokens = SAM_SIZES[settings["sam_model"]], (settings["slice_size"] // PIXELS_PER_TOKEN) ** 2
+        element = 4 if settings["precision"] == "float32" else 2
+        frozen, trained = 12 * sam.depth * sam.width**2, 4 * sam.depth * sam.width * settings["adapter_width"] + 5e6
+        weights = (4 + element) * frozen + 18 * (trained + 16 * tokens * settings["experts"])
+        each_slice = element * tokens * (24 * sam.depth * sam.width + 24000 * len(self.table.structures))
+        return int((0.85 * settings["memory_gb"] * 2**30 - weights) // each_slice)
+
+    def crops(self) -> bool:
+        return False
+
+    def label_manager(self) -> str:
+        return "SigmoidLabelManager" if self.table.overlapping else "LabelManager"
+
+    def ct_window(self, chosen: list[float] | None, ranges: np.ndarray, hounsfield: bool) -> Json:
+        """The paper's window, narrowed to the training scans' range: what lies beyond it was never learned."""
+        seen = float(ranges[:, 0].min()), float(ranges[:, 3].max())
+        low, high = chosen or (np.clip(_PAPER_WINDOW, *seen).tolist() if hounsfield else seen)
+        return {"low": low, "high": high, "zero": low, "unit": max(high - low, 1e-8)}
+
+    def other_scheme(self, stock: str) -> str:
+        return "PercentileRescale" if stock == "ZScoreNormalization" else stock

@@ -1,0 +1,48 @@
+"""Seeded batches from nnU-Net's loader. Batch n depends only on the seed and n, so a resumed run sees the same ones."""
+
+import random
+import signal
+from collections.abc import Generator, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from nnunetv2.training.dataloading.data_loader import nnUNetDataLoader
+from torch.utils.data import DataLoader, Dataset
+
+from nnunet_ext.files import Json
+
+
+class WholeSliceLoader(nnUNetDataLoader):
+    """Chooses only the slice. The stock loader would also centre the patch on the organ."""
+
+    def get_bbox(self, *args: Any, **kwargs: Any) -> tuple[list[int], list[int]]:
+        (index, _, _), _ = super().get_bbox(*args, **kwargs)
+        return [index, 0, 0], [index + 1, *self.patch_size[1:]]
+
+
+class _NumberedBatches(Dataset[Json]):
+    def __init__(self, loader: nnUNetDataLoader, seed: tuple[int, ...]) -> None:
+        self.loader, self.seed = loader, seed
+
+    def __getitem__(self, number: int) -> Json:
+        seed = int(np.random.SeedSequence([*self.seed, number]).generate_state(1)[0])
+        for set_seed in random.seed, np.random.seed, torch.default_generator.manual_seed:
+            set_seed(seed)
+        batch: Json = self.loader.generate_train_batch()
+        return batch | {"keys": list(map(str, batch["keys"]))}
+
+
+def batches(
+    loader: nnUNetDataLoader, seed: tuple[int, ...], numbers: Iterable[int], workers: int, pin_memory: bool
+) -> Generator[Json, None, None]:
+    """The batches with these `numbers`. A dead worker raises an error, and closing the generator ends them all."""
+    numbered = _NumberedBatches(loader, seed)
+    yield from DataLoader(
+        numbered, None, sampler=numbers, num_workers=workers, pin_memory=pin_memory, worker_init_fn=_outlive_sigterm
+    )
+
+
+def _outlive_sigterm(worker: int) -> None:
+    """A cluster signals the whole process group. The trainer saves, and then ends its workers itself."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)

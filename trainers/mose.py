@@ -1,0 +1,52 @@
+"""MoSE's trainer."""
+
+from nnunetv2.training.dataloading.data_loader import nnUNetDataLoader
+from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
+from torch import Tensor
+
+from nnunet_ext.data.augmentation import slice_transforms
+from nnunet_ext.losses import SegmentationLoss
+from nnunet_ext.mose.loss import mose_loss
+from nnunet_ext.mose.weights import load_sam, locate_weights
+from nnunet_ext.settings import with_defaults
+
+from .base import ExtTrainer
+from .batches import WholeSliceLoader
+
+
+class MoSETrainer(ExtTrainer):
+    planner_name, memory_advice = "MoSEPlanner", "batch_size, slice_size or memory_gb"
+
+    def load_initial_weights(self) -> None:
+        source = with_defaults("MoSE", self.planning.chosen)["sam_weights"]  # the plans keep only its last part
+        if source != "random":
+            load_sam(self.model, locate_weights(source, self.settings["sam_model"]))
+
+    def learning_rate_of(self, parameter_name: str) -> float:
+        untrained = parameter_name.startswith(("experts.", "decoder.class_"))
+        return float(self.settings["expert_learning_rate" if untrained else "learning_rate"])
+
+    def _build_loss(self) -> SegmentationLoss:
+        regions, share = [structure.values for structure in self.table.structures], self.settings["dice_weight"]
+        softmax = not self.table.overlapping
+        return SegmentationLoss(
+            regions, self.table.ignore_label, softmax=softmax, dice_weight=share, entropy_weight=1 - share
+        )
+
+    def make_loader(self, dataset: nnUNetDatasetBlosc2, augment: bool) -> nnUNetDataLoader:
+        patch = self.configuration_manager.patch_size
+        return WholeSliceLoader(
+            dataset,
+            self.batch_size,
+            patch,
+            patch,
+            self.label_manager,
+            self.oversample_foreground_percent,
+            probabilistic_oversampling=self.probabilistic_oversampling,
+            transforms=slice_transforms(patch[0], self.settings["augmentation"] if augment else "none"),
+        )
+
+    def batch_loss(self, images: Tensor, labels: Tensor, cases: list[str]) -> tuple[Tensor, Tensor, None]:
+        warming_up = self.model.training and self.step < self.settings["warmup_steps"]
+        output = self.network(images, everything=True, dense=warming_up)
+        return mose_loss(output, labels, self.loss, self.settings["penalty_weight"], warming_up), output.masks, None
