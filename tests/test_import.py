@@ -11,6 +11,7 @@ from dicom_files import write_series
 from nnunetv2.utilities.label_handling.label_handling import LabelManager
 from PIL import Image
 from pydicom import uid
+from workspace import Workspace
 
 from nnunet_ext.cli.main import main
 from nnunet_ext.data.geometry import Grid
@@ -25,9 +26,7 @@ PNG = "--images in/{case}/dicom --masks in/{case}/png --label liver=255"
 @pytest.fixture(autouse=True)
 def nnunet_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in "raw", "preprocessed", "results":
-        (tmp_path / name).mkdir()
-        monkeypatch.setenv(f"nnUNet_{name}", str(tmp_path / name))
+    Workspace(tmp_path).enter(monkeypatch)
 
 
 def ct(seed=0):

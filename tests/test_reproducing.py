@@ -12,7 +12,9 @@ import pytest
 import SimpleITK as sitk
 from dicom_files import write_series
 from nnunetv2.experiment_planning.plan_and_preprocess_entrypoints import plan_experiment_entry
+from nnunetv2.run.run_training import run_training
 from PIL import Image
+from workspace import CPU, TINY, Workspace
 
 from nnunet_ext.cli.main import main
 from nnunet_ext.data.geometry import Grid
@@ -29,9 +31,7 @@ ORGAN_VOXELS, TUMOUR_VOXELS = 8 * 14 * 14, 3 * 4 * 4
 @pytest.fixture(autouse=True)
 def nnunet_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in "raw", "preprocessed", "results":
-        (tmp_path / name).mkdir()
-        monkeypatch.setenv(f"nnUNet_{name}", str(tmp_path / name))
+    Workspace(tmp_path).enter(monkeypatch)
 
 
 def phantom(name, organ, tumour, other=0):
@@ -66,25 +66,24 @@ def documented_commands(section):
 
 
 def follow(section, monkeypatch):
-    """Run a section, with the reference masks for predictions. Returns each trained model's configuration."""
-    models = {}
+    """Run a section with tiny networks on the CPU. Returns each run's configuration, as the section left it."""
+    runs = {}
     for program, *arguments in documented_commands(section):
-        options = dict(zip(arguments, arguments[1:]))
         if program == "nnUNetv2_plan_experiment":
             monkeypatch.setattr(sys, "argv", [program, *arguments])
             plan_experiment_entry()
         elif program == "nnUNetv2_train":
-            (folder,) = Path("preprocessed").glob(f"Dataset{arguments[0]}_*")
-            model = Path("results", folder.name, f"{options['-tr']}__{options['-p']}__{arguments[1]}").resolve()
-            models[model] = read_json(folder / f"{options['-p']}.json")["configurations"][arguments[1]]
-        elif arguments[0] == "predict":
-            model, images = Path(options["-m"]).resolve(), Path(options["-i"])
-            assert model in models
-            shutil.copytree(images.with_name(images.name.replace("images", "labels")), options["-o"])
-            shutil.copy(Path("raw", model.parent.name, "dataset.json"), options["-o"])
+            (number, configuration, fold), options = arguments[:3], dict(zip(arguments[3::2], arguments[4::2]))
+            trainer, plans = options["-tr"], options["-p"]
+            (file,) = Path("preprocessed").glob(f"Dataset{number}_*/{plans}.json")
+            runs[plans] = read_json(file)["configurations"][configuration]
+            tiny = [each for each in TINY[trainer.removesuffix("Trainer")].split() if not each.startswith("experts=")]
+            tiny += ["epochs=1", "iterations=1", *(["patch_size=12,32,32"] if configuration != "2d" else [])]
+            assert main(["configure", number, configuration, "-p", plans, *tiny]) == 0
+            run_training(number, configuration, fold, trainer, plans, device=CPU)
         else:
             assert main([*arguments, "--worst", "0"] if arguments[0] == "evaluate" else arguments) == 0
-    return {model.name.split("__")[1]: configuration for model, configuration in models.items()}
+    return runs
 
 
 def voxels_in(file, values):
