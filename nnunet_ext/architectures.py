@@ -9,6 +9,7 @@ from .kernels.network import TunedNetwork
 CLASS_NAMES = {
     "MoSE": "nnunet_ext.mose.network.MoSE",
     "DoDRepNet": "nnunet_ext.dodrep.network.DoDRepNet",
+    "FusedDoDRepNet": "nnunet_ext.dodrep.fusing.FusedDoDRepNet",
     "PartialLabelNet": "nnunet_ext.dodrep.partial_label.PartialLabelNet",
 }
 

@@ -1,6 +1,7 @@
 """Checkpoints that nnU-Net's predictor reads, made of tensors and plain values only, so that opening one runs no code."""
 
 import pickle
+import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .errors import InputError
-from .files import FORMAT_VERSION, Json, require_known_format, staged
+from .files import FORMAT_VERSION, Json, digest_of, require_known_format, staged
 
 
 def write_checkpoint(
@@ -36,12 +37,19 @@ def write_checkpoint(
         ) from error
 
 
-def read_checkpoint(path: Path) -> Json:
+def read_checkpoint(path: Path, lazily: bool = False) -> Json:
+    """`lazily` maps the file, so that tensors that are never used are never read."""
     try:
-        checkpoint = torch.load(path, "cpu", weights_only=True)
+        checkpoint = torch.load(path, "cpu", weights_only=True, mmap=lazily)
     except pickle.UnpicklingError as error:
         raise InputError(f"{path} holds Python objects, so nnunet-ext did not write it. It was not loaded.") from error
     except (RuntimeError, EOFError, KeyError, IndexError) as error:
         raise InputError(f"{path} is truncated or damaged. Copy it again.") from error
     require_known_format(checkpoint, path)
     return dict(checkpoint)
+
+
+def checkpoint_digest(path: Path) -> str:
+    """A hash of the content, from the checksums that the archive already holds."""
+    with zipfile.ZipFile(path) as archive:
+        return digest_of([member.CRC for member in archive.infolist()])

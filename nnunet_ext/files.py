@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections import Counter
@@ -57,6 +58,11 @@ def copy_file(source: Path, target: Path) -> None:
 def digest_of(content: object) -> str:
     """A short hash of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def file_name(text: str) -> str:
+    """`text` as one part of a path on any system. Different texts stay different."""
+    return re.sub(r'[\x00-\x1f%/\\:*?"<>|]|^\.', lambda match: f"%{ord(match[0]):02X}", text)
 
 
 @contextmanager

@@ -70,7 +70,7 @@ class DoDRepPlanner(ExtPlanner):
         return not any(self.raw.is_ct)  # in CT, zero is water
 
     def label_manager(self) -> str:
-        return "MergedLabelManager" if len(self.table.tasks) > 1 else "SigmoidLabelManager"
+        return self.table.sigmoid_label_manager
 
     def ct_window(self, chosen: list[float] | None, ranges: np.ndarray, hounsfield: bool) -> Json:
         """From whole scans and not from their labels, so that a later task finds its structure inside the window."""

@@ -31,7 +31,7 @@ class Orientation:
     def apply(self, array: Array) -> Array:
         """A view of `array`, whose last three axes are space."""
         moved = np.moveaxis(array, [axis - 3 for axis in self.order], (-3, -2, -1))
-        return np.flip(moved, [axis - 3 for axis in range(3) if self.flips[axis]])
+        return np.flip(moved, tuple(axis - 3 for axis in range(3) if self.flips[axis]))
 
     def inverse(self) -> "Orientation":
         order = tuple(self.order.index(axis) for axis in range(3))

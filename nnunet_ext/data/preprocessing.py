@@ -143,6 +143,8 @@ class CanonicalPreprocessor(DefaultPreprocessor):
 def _target_shape(shape: tuple[int, ...], spacing: list[float], configuration: ConfigurationManager) -> list[int]:
     """A 2D network sees whole slices, resized to its patch whatever their spacing."""
     if len(configuration.patch_size) == 2:
+        if 1 in shape[1:]:
+            raise InputError("It is a single slice in another plane than the model's. Supply the whole volume.")
         return [shape[0], *configuration.patch_size]
     target = [max(1, int(side)) for side in compute_new_shape(shape, spacing, configuration.spacing)]
     if np.prod(target, dtype=float) > MOST_VOXELS:

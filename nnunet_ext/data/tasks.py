@@ -99,6 +99,11 @@ class TaskTable:
         """Every foreground label value."""
         return sorted({value for structure in self.structures for value in structure.values})
 
+    @property
+    def sigmoid_label_manager(self) -> str:
+        """The name of the label manager for a network with one sigmoid for each structure."""
+        return "MergedLabelManager" if len(self.tasks) > 1 else "SigmoidLabelManager"
+
     def task_of(self, case: str) -> int:
         if len(self.tasks) == 1:
             return 0

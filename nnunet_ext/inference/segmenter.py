@@ -29,6 +29,8 @@ class Effort:
     mirroring: bool = True
     step: float = 0.5
     """The distance between tiles, as a share of the patch."""
+    folds: int | None = None
+    """How many of the networks take part, if not all."""
 
     def __post_init__(self) -> None:
         if not 0 < self.step <= 1:
@@ -73,16 +75,17 @@ class Segmenter:
         """Slabs of logits on the network's grid: those of `structures_of(tasks)`, then those of any shape map."""
         mirror_axes = self.configuration.configuration[OUR_KEY]["mirror_axes"] if effort.mirroring else []
         arguments = {} if self.planar else {"tasks": tasks}
-        keep_kernels = len(self.networks) == 1 or len(tasks) * len(self.networks) <= _MOST_KEPT_KERNEL_SETS
+        networks = self.networks[: effort.folds]
+        keep_kernels = len(networks) == 1 or len(tasks) * len(networks) <= _MOST_KEPT_KERNEL_SETS
 
         def ensemble(tiles: Tensor) -> Tensor:
             total = tiles.new_zeros(())
-            for network in self.networks:
+            for network in networks:
                 total = total + with_mirroring(partial(network.predict, **arguments), mirror_axes)(tiles)
                 if not keep_kernels:
                     network.release()
             on_tiles(len(tiles))
-            return total.div_(len(self.networks))
+            return total.div_(len(networks))
 
         return logit_slabs(ensemble, torch.from_numpy(image), self.configuration.patch_size, effort.step, self.device)
 

@@ -1,0 +1,1 @@
+"""Model folders and ONNX files to hand to others."""
