@@ -40,14 +40,18 @@ class Demo:
         """Learn two organs, although no training scan has both labelled."""
         write_phantom_dataset(self.raw / "Dataset002_Liver", {"liver": "liver"}, _TRAINING, _VOLUMES)
         write_phantom_dataset(self.raw / "Dataset003_Spleen", {"spleen": "spleen"}, range(10, 20), _VOLUMES)
-        write_phantom_dataset(self.folder / "both_organs", {"liver": "liver", "spleen": "spleen"}, _TEST, _VOLUMES, part="Ts")
+        write_phantom_dataset(
+            self.folder / "both_organs", {"liver": "liver", "spleen": "spleen"}, _TEST, _VOLUMES, part="Ts"
+        )
         if not (self.raw / "Dataset004_Abdomen").exists():
             self._run("nnunet-ext", "merge", "2", "3", "-o", "Dataset004_Abdomen")
         settings = "epochs=2", "iterations=100", "batch_size=2", "base_features=8", "stages=3", "learning_rate=0.005"
         return self._train_and_score("4", "3d_fullres", "DoDRep", settings, device, "both_organs", ["liver", "spleen"])
 
     def save_picture(self) -> Path:
-        montage([self.pictures[start : start + 3] for start in range(0, len(self.pictures), 3)]).save(self.folder / "overlay.png")
+        montage([self.pictures[start : start + 3] for start in range(0, len(self.pictures), 3)]).save(
+            self.folder / "overlay.png"
+        )
         return self.folder / "overlay.png"
 
     def _train_and_score(
@@ -73,6 +77,8 @@ class Demo:
         folders = {name: str(self.folder / name) for name in ("nnUNet_raw", "nnUNet_preprocessed", "nnUNet_results")}
         program, log = Path(sysconfig.get_path("scripts"), command), self.folder / "demo.log"
         with log.open("ab") as file:
-            status = subprocess.call([program, *arguments], cwd=self.folder, env=os.environ | folders, stdout=file, stderr=file)
+            status = subprocess.call(
+                [program, *arguments], cwd=self.folder, env=os.environ | folders, stdout=file, stderr=file
+            )
         if status:
             raise InputError(f"{log.read_text(errors='replace').strip().splitlines()[-1]}\nAll output is in {log}.")

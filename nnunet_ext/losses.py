@@ -68,7 +68,8 @@ class SegmentationLoss(nn.Module):
         overlap, predicted, expected, voxels = global_sum(self._by_structure(sums, structures))
         shortfall = (1 - (2 * overlap + _SMOOTH) / (predicted + expected + _SMOOTH)) * (voxels > 0)
         dice = shortfall.sum() / (voxels > 0).sum().clamp(min=1)
-        return self.dice_weight * dice + self.entropy_weight * entropy / terms.clamp(min=1)
+        loss: Tensor = self.dice_weight * dice + self.entropy_weight * entropy / terms.clamp(min=1)
+        return loss
 
     def confusion(self, logits: Tensor, labels: Tensor, structures: Tensor | None = None) -> Tensor:
         """This process's true positives, false positives and false negatives for each structure (3, K)."""

@@ -1,6 +1,5 @@
 """Every setting, declared once with its default, type and range. A default of None means that the planner decides."""
 
-import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -87,10 +86,18 @@ class Setting:
             return text
         if isinstance(self.kind, Choice):
             return text.strip().lower()
-        try:
-            return json.loads(f"[{text.strip('[] ')}]" if isinstance(self.kind, Several) else text)
-        except ValueError:
-            return text
+        if isinstance(self.kind, Several):
+            return [_number(part) for part in text.strip("[] ").split(",")]
+        return _number(text)
+
+
+def _number(text: str) -> Any:
+    """Or the text itself, which no numeric kind accepts."""
+    try:
+        number = float(text)
+    except ValueError:
+        return text
+    return int(number) if number.is_integer() else number
 
 
 _RATE, _SHARE, _STEPS, _WINDOW = Number(1e-8, 1), Number(0, 1), Integer(0, 10**8), Several(2, Number(-5000, 30000))

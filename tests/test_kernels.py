@@ -3,12 +3,17 @@ import torch
 import torch.nn.functional as F
 from comparing import assert_same_values_and_gradients, relative_error
 
-from nnunet_ext.kernels import gate
+from nnunet_ext.kernels import convolution, gate
 from nnunet_ext.kernels.convolution import convolve, prepare_kernel
 from nnunet_ext.kernels.group_norm import group_norm_relu
 from nnunet_ext.kernels.upsampling import upsample
 
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def spectral_even_when_small(monkeypatch):
+    monkeypatch.setattr(convolution, "_LEAST_PLANE_WORK", 0)
 
 
 def volume(*shape, device="cpu"):

@@ -89,6 +89,7 @@ def stock_predict(model, inputs, output, folds=("all",), device=CPU, **options):
     predictor = nnUNetPredictor(device=device, allow_tqdm=False)
     predictor.initialize_from_trained_model_folder(str(model), folds)
     files = [[str(file)] for file in sorted(inputs.glob("*_0000.*"))]
+    output.mkdir(exist_ok=True)
     predictor.predict_from_files_sequential(files, str(output), **options)
 
 

@@ -2,7 +2,7 @@
 
 import random
 import signal
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,16 @@ class WholeSliceLoader(nnUNetDataLoader):
     def get_bbox(self, *args: Any, **kwargs: Any) -> tuple[list[int], list[int]]:
         (index, _, _), _ = super().get_bbox(*args, **kwargs)
         return [index, 0, 0], [index + 1, *self.patch_size[1:]]
+
+
+class InsidePatchLoader(nnUNetDataLoader):
+    """Keeps patches where prediction's tiles can lie. The stock loader lets one centred on an organ leave the scan."""
+
+    def get_bbox(self, data_shape: Sequence[int], *args: Any, **kwargs: Any) -> tuple[list[int], list[int]]:
+        starts, _ = super().get_bbox(data_shape, *args, **kwargs)
+        spare = np.subtract(data_shape, self.final_patch_size)
+        starts = np.minimum(starts, np.maximum(spare, -(-spare // 2)) - self.need_to_pad // 2)
+        return starts.tolist(), (starts + self.patch_size).tolist()
 
 
 class _NumberedBatches(Dataset[Json]):

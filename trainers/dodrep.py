@@ -14,6 +14,7 @@ from nnunet_ext.data.augmentation import LIGHT_ROTATION, LIGHT_SCALING, patch_tr
 from nnunet_ext.losses import SegmentationLoss
 
 from .base import ExtTrainer
+from .batches import InsidePatchLoader
 
 _STOCK_ROTATION = (-math.radians(30), math.radians(30))  # where nnU-Net allows 180 degrees, left would become right
 
@@ -40,7 +41,7 @@ class DoDRepTrainer(ExtTrainer):
 
         tasks = [self.table.task_of(case) for case in dataset.identifiers]
         sizes = Counter(tasks)
-        return nnUNetDataLoader(
+        return InsidePatchLoader(
             dataset,
             self.batch_size,
             loaded,

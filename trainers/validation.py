@@ -12,6 +12,7 @@ from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from nnunet_ext.data.geometry import Array
+from nnunet_ext.data.masks import mask_of
 from nnunet_ext.data.readers import read_labels
 from nnunet_ext.files import Json, read_json, staged, write_json
 from nnunet_ext.inference.segmenter import Effort, Segmenter
@@ -82,7 +83,7 @@ class Validation:
         return {structure.name: means[structure.summary_key]["Dice"] for structure in self.table.structures}
 
     def _mask(self, case: str) -> Path:
-        return self.folder / (case + self.dataset_json["file_ending"])
+        return self.folder / f"{case}{self.dataset_json['file_ending']}"
 
     def _score(self, case: str) -> Json:
         mask, reference = self._mask(case), self.references / self._mask(case).name
@@ -92,7 +93,7 @@ class Validation:
         for index, structure in enumerate(self.table.structures):
             tp = fp = fn = tn = np.nan
             if index in self.table.labelled_in(case):
-                masks = (np.isin(labels, structure.values, kind="sort") for labels in (expected, predicted))
+                masks = (mask_of(labels, structure.values) for labels in (expected, predicted))
                 tp, fp, fn, tn = map(int, compute_tp_fp_fn_tn(*masks, ignored))
             overlap = {"Dice": 2 * tp / (2 * tp + fp + fn or np.nan), "IoU": tp / (tp + fp + fn or np.nan)}
             counts = {"TP": tp, "FP": fp, "FN": fn, "TN": tn, "n_pred": tp + fp, "n_ref": tp + fn}

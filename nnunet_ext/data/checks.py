@@ -8,9 +8,8 @@ from dataclasses import dataclass
 
 from ..errors import InputError
 from .dataset import RawDataset
-from .survey import Survey
+from .survey import OFF_CENTRE, Survey
 
-_OFF_CENTRE = 0.15  # how far from the midline, as a share of half the width, a structure has a side
 _MOST_LISTED = 20
 
 
@@ -105,8 +104,8 @@ def _sides(dataset: RawDataset, facts: Survey) -> Iterator[Finding]:
         if len(centres) < 4 or any(outer.contains(structure) for outer in table.structures):
             continue
         usual = statistics.median(centres.values())
-        opposite = [name for name, centre in centres.items() if centre * math.copysign(1, usual) < -_OFF_CENTRE]
-        sided = sum(centre * math.copysign(1, usual) > _OFF_CENTRE for centre in centres.values())
+        opposite = [name for name, centre in centres.items() if centre * math.copysign(1, usual) < -OFF_CENTRE]
+        sided = sum(centre * math.copysign(1, usual) > OFF_CENTRE for centre in centres.values())
         if sided >= 0.75 * len(centres):
             for name in opposite:
                 yield Finding(

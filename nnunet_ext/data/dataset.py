@@ -101,11 +101,12 @@ class RawDataset:
         }
         if not names:
             raise InputError(f'{images} has no file like CASE_0000{ending}. Check the names and "file_ending".')
-        numbers = range(len(self.channels))
-        return [
-            Case(name, [images / f"{name}_{number:04d}{ending}" for number in numbers], labels / f"{name}{ending}")
-            for name in sorted(names)
-        ]
+
+        def channel_files(name: str) -> list[Path]:
+            first, *others = (images / f"{name}_{number:04d}{ending}" for number in range(len(self.channels)))
+            return [first, *others] if any(map(Path.exists, others)) else [first]  # one picture may hold all colours
+
+        return [Case(name, channel_files(name), labels / f"{name}{ending}") for name in sorted(names)]
 
     def own_splits(self) -> list[Json] | None:
         """The cross-validation splits that exist for this data set, wherever nnU-Net would look for them."""

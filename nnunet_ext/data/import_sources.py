@@ -1,13 +1,10 @@
 """Reading images and masks in the forms in which they are published."""
 
 import re
-import tempfile
-import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import nibabel
 import numpy as np
 from PIL import Image
 
@@ -15,6 +12,7 @@ from ..dicom.series import Series, find_series
 from ..dicom.stacks import parallel_stacks, volumes_of
 from ..errors import InputError
 from .geometry import Array
+from .nifti import BlankHeaderError
 from .scans import Scan, read_mask, read_scan, split_ending
 
 
@@ -87,24 +85,7 @@ def read_mask_file(path: Path, image: Source) -> tuple[Array, str | None]:
     """The mask on the image's grid. If its header disagrees: the voxels as stored, and what the header says."""
     try:
         mask = read_mask(path)
-    except InputError as error:
-        if "header is blank" not in str(error):
-            raise
-        with tempfile.TemporaryDirectory() as folder:
-            return _with_any_header(path, Path(folder, "mask.nii")), "a blank header"
+    except BlankHeaderError:
+        return read_mask(path, allow_blank=True).voxels, "a blank header"
     aligned = mask.aligned_to(image.scan.grid)
     return (aligned.voxels, None) if aligned else (mask.voxels, str(mask.grid))
-
-
-def _with_any_header(path: Path, copy: Path) -> Array:
-    """`read_mask` refuses a blank header, so it reads a copy that has one."""
-    try:
-        blank: Any = nibabel.load(path)
-        blank.set_sform(np.eye(4), "scanner")
-        blank.to_filename(copy)
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is truncated or damaged. Copy it again.") from error
-    try:
-        return read_mask(copy).voxels
-    except InputError as error:
-        raise InputError(str(error).replace(str(copy), str(path))) from None

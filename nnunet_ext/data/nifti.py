@@ -20,7 +20,11 @@ _GEOMETRY_FIELDS = (
 )
 
 
-def read(path: Path, check_size: Callable[[Sequence[int]], None]) -> tuple[Array, Grid]:
+class BlankHeaderError(InputError):
+    """The header states no orientation."""
+
+
+def read(path: Path, check_size: Callable[[Sequence[int]], None], allow_blank: bool) -> tuple[Array, Grid]:
     """Voxels (z, y, x) and their grid. `check_size` sees the shape before any voxel is read."""
     with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as stream:
         second_version = nibabel.Nifti2Header.may_contain_header(stream.read(540))
@@ -31,8 +35,10 @@ def read(path: Path, check_size: Callable[[Sequence[int]], None]) -> tuple[Array
         check_size(shape)
         if math.prod(shape[3:]) > 1:
             raise InputError(f"it has {math.prod(shape[3:])} frames. Save each as a file of its own")
-        if len(shape) > 2 and not (header["qform_code"] or header["sform_code"]):
-            raise InputError("its header is blank, so left and right are unknown. Export it again with its orientation")
+        if len(shape) > 2 and not (allow_blank or header["qform_code"] or header["sform_code"]):
+            raise BlankHeaderError(
+                "its header is blank, so left and right are unknown. Export it again with its orientation"
+            )
         voxels = image.dataobj.get_unscaled().T.reshape(-1, shape[1], shape[0])
         stream.read(1)  # gzip checks its CRC on reaching the end
     voxels = voxels.astype(voxels.dtype.newbyteorder("="), copy=False)

@@ -104,4 +104,7 @@ def write_phantom_dataset(
         write_scan(folder / f"labels{part}" / f"case_{seed:03d}.nii.gz", mask)
     entries = label_entries([Structure(name, (value,), value) for value, name in enumerate(labels, 1)])
     count = len(list(folder.glob("labelsTr/*")))
-    write_json(folder / "dataset.json", {"channel_names": {"0": "CT"}, **entries, "numTraining": count, "file_ending": ".nii.gz"})
+    write_json(
+        folder / "dataset.json",
+        {"channel_names": {"0": "CT"}, **entries, "numTraining": count, "file_ending": ".nii.gz"},
+    )

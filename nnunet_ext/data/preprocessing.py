@@ -14,6 +14,7 @@ from ..files import OUR_KEY, Json, copy_file, new_folder, read_json, remove_unfi
 from ..parallel import map_cases
 from .dataset import Case, RawDataset
 from .geometry import FIRST_AXES, Array, Orientation, canonical_orientation
+from .masks import bounding_box
 from .normalization import require_hounsfield, stated_ct_offset
 from .readers import direction_of, read_labels
 from .resampling import OrientedShape
@@ -22,8 +23,8 @@ from .scans import MOST_VOXELS
 
 def nonzero_box(data: Array) -> tuple[slice, ...]:
     """The smallest box (z, y, x) that holds every non-zero voxel of `data` (C, z, y, x), or all of it if none is."""
-    used = [np.flatnonzero(data.any(tuple({0, 1, 2, 3} - {axis}))) for axis in (1, 2, 3)]
-    return tuple(slice(int(u[0]), int(u[-1]) + 1) if len(u) else slice(0, n) for u, n in zip(used, data.shape[1:]))
+    box = bounding_box(data)[1:]
+    return box if box[0].stop else tuple(slice(0, side) for side in data.shape[1:])
 
 
 @dataclass(frozen=True)

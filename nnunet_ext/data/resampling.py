@@ -87,7 +87,7 @@ def resample_logits(
     orders = spline_orders(1, old_spacing, orientation.permute(list(spacing)), planar)
     slabs = (slab.float() for slab in logits.split(_SLAB_PLANES, 1))
     resampled = _gather(resample_slabs(slabs, logits.shape[1:], new_shape, orders), new_shape)
-    return torch.from_numpy(np.require(orientation.inverse().apply(resampled.numpy()), requirements="CO"))
+    return torch.from_numpy(orientation.inverse().apply(resampled.numpy()).copy())
 
 
 def resample_slabs(

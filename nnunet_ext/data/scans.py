@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
-from nibabel.filebasedimages import ImageFileError
 from nibabel.spatialimages import HeaderDataError
+from nibabel.wrapstruct import WrapStructError
 
 from ..errors import InputError
 from ..files import staged
@@ -46,13 +46,13 @@ def require_plausible_size(shape: Sequence[int]) -> None:
         raise InputError(f"its header claims {math.prod(shape)} voxels, over the limit of {MOST_VOXELS}. Crop the scan")
 
 
-def read_scan(path: Path) -> Scan:
+def read_scan(path: Path, allow_blank: bool = False) -> Scan:
     ending = split_ending(path)[1]
     try:
         if not path.is_file():
             raise InputError("there is no such file. Add it, or check the name")
         if ending.startswith(".nii"):
-            return _checked(*nifti.read(path, require_plausible_size))
+            return _checked(*nifti.read(path, require_plausible_size, allow_blank))
         reader = sitk.ImageFileReader()
         reader.SetFileName(str(path))
         reader.SetImageIO(f"{_ITK_FORMAT[ending]}ImageIO" if ending else "")
@@ -60,15 +60,15 @@ def read_scan(path: Path) -> Scan:
         require_plausible_size([*reader.GetSize(), reader.GetNumberOfComponents()])
         return from_itk(reader.Execute())
     except InputError as error:
-        raise InputError(f"{path}: {error}.") from None
-    except (RuntimeError, OSError, EOFError, ValueError, zlib.error, ImageFileError, HeaderDataError) as error:
+        raise type(error)(f"{path}: {error}.") from None
+    except (RuntimeError, OSError, EOFError, ValueError, zlib.error, WrapStructError, HeaderDataError) as error:
         cause = str(error).strip().splitlines()[-1]
         raise InputError(f"{path} is truncated, damaged or not a scan ({cause}). Copy or export it again.") from error
 
 
-def read_mask(path: Path) -> Scan:
+def read_mask(path: Path, allow_blank: bool = False) -> Scan:
     """A label map, as unsigned integers."""
-    scan = read_scan(path)
+    scan = read_scan(path, allow_blank)
     if scan.voxels.dtype == np.uint8:
         return scan
     whole = np.rint(scan.voxels) if scan.voxels.dtype.kind == "f" else scan.voxels

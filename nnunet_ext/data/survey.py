@@ -16,6 +16,9 @@ from .normalization import is_hounsfield, thinned
 from .preprocessing import nonzero_box
 from .readers import direction_of, read_labels, reader_for
 
+OFF_CENTRE = 0.15
+"""The `leftness` beyond which a structure is on one side."""
+
 
 @dataclass
 class CaseFacts:
@@ -54,10 +57,12 @@ def survey(dataset: RawDataset, cache: Path | None = None) -> Survey:
 
     def entry_of(case: Case) -> Json:
         files = [file.stat() for file in (*case.images, case.label) if file.is_file()]
-        stamp = digest_of([type(reader).__name__, *((file.st_size, file.st_mtime_ns) for file in files)])
+        stamp = digest_of(
+            [type(reader).__name__, dataset.channels, *((file.st_size, file.st_mtime_ns) for file in files)]
+        )
         if (old := known.get(case.name)) and old["stamp"] == stamp and not old["facts"]["error"]:
             return dict(old)
-        return {"stamp": stamp, "facts": asdict(_examine(reader, case))}
+        return {"stamp": stamp, "facts": asdict(_examine(reader, case, len(dataset.channels)))}
 
     entries = dict(zip((case.name for case in dataset.cases), map_cases(entry_of, dataset.cases, "Reading cases")))
     if cache is not None and entries != known:
@@ -65,7 +70,7 @@ def survey(dataset: RawDataset, cache: Path | None = None) -> Survey:
     return {name: CaseFacts(**entry["facts"]) for name, entry in entries.items()}
 
 
-def _examine(reader: BaseReaderWriter, case: Case) -> CaseFacts:
+def _examine(reader: BaseReaderWriter, case: Case, channels: int) -> CaseFacts:
     try:
         image, properties = reader.read_images(list(map(str, case.images)))
         labels = read_labels(reader, case.label, case.images[0], properties)
@@ -73,6 +78,8 @@ def _examine(reader: BaseReaderWriter, case: Case) -> CaseFacts:
         return CaseFacts(error=str(error))
     except (OSError, RuntimeError, ValueError) as error:  # from one of nnU-Net's readers
         return CaseFacts(error=f"{case.images[0]} or its mask cannot be read ({error}). Export them again.")
+    if len(image) != channels:
+        return CaseFacts(error=f"{case.images[0]} has {len(image)} channels of the {channels} declared. Add the files.")
     if labels.shape[1:] != image.shape[1:]:
         return CaseFacts(error=f"{case.label} has shape {labels.shape[1:]}, its image {image.shape[1:]}. Resample it.")
     direction, grid = direction_of(properties), properties.get("grid")

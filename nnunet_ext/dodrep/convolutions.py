@@ -68,7 +68,9 @@ class MoDEConv(StandardisedConv):
     were added after training come last, and each has a sixth, low-rank expert of its own.
     """
 
-    def __init__(self, inputs: int, outputs: int, extent: Sequence[int], tasks: int, own_ranks: Sequence[int] = ()) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, extent: Sequence[int], tasks: int, own_ranks: Sequence[int] = ()
+    ) -> None:
         super().__init__((outputs, *(2 * side - 1 for side in extent), inputs), (1, 1, 1))
         self.conv1, self.pool3, self.pool5 = (_new_kernel(outputs, (1, 1, 1), inputs) for _ in range(3))
         self.conv3 = _new_kernel(outputs, extent, inputs)

@@ -31,7 +31,9 @@ class FusedDoDRepNet(DoDRepNet):
         super().__init__(**arguments)
         tasks = range(len(self.task_structures))
         for name, conv in _convolutions(self).items():
-            self.set_submodule(name, FusedConv(torch.empty(len({*map(conv.cache_key, tasks)}), *conv.shape), conv.stride))
+            self.set_submodule(
+                name, FusedConv(torch.empty(len({*map(conv.cache_key, tasks)}), *conv.shape), conv.stride)
+            )
 
 
 @torch.no_grad()

@@ -44,7 +44,7 @@ class DynamicHead(nn.Module):
         output = torch.einsum("bc,mnc->bmn", pooled, self.output_weight[rows]) + self.output_bias[rows]
         x = reduced.flatten(1, 3).mT
         x = _pointwise(_pointwise(x, hidden[:, 0]).relu(), hidden[:, 1]).relu()
-        return _pointwise(x, output).to(pooled.dtype).unflatten(2, reduced.shape[1:4])
+        return _pointwise(x, output).to(pooled.dtype).view(*output.shape[:2], *reduced.shape[1:4])
 
 
 def _pointwise(x: Tensor, layer: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from scipy import ndimage
 from scipy.spatial import KDTree
 
 from ..data.geometry import Array
-from .masks import bounding_box
+from ..data.masks import bounding_box
 
 _ROUNDING = 1 + 1e-6  # headers hold float32, so 3 voxels of 0.1 mm are a little over 0.3 mm
 _NEAR_VOXELS = 8

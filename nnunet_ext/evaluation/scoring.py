@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..data.geometry import Array, Grid
+from ..data.masks import mask_of
 from ..data.scans import Scan, on_grid, read_mask
 from ..data.tasks import Structure
 from ..inference.cleanup import Rules
 from ..parallel import map_cases
 from .folders import Folder
-from .masks import mask_of
 from .metrics import score
 from .protocols import Protocol
 from .study import Run

@@ -15,6 +15,7 @@ from ..architectures import CLASS_NAMES
 from ..checkpoints import write_checkpoint
 from ..data.tasks import TaskTable, label_entries
 from ..dodrep.fusing import fused_weights
+from ..dodrep.multitask import MultiTaskNetwork
 from ..dodrep.network import DoDRepNet
 from ..dodrep.partial_label import PartialLabelNet
 from ..errors import InputError
@@ -71,9 +72,8 @@ class TaskNetwork(torch.nn.Module):
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
-        logits: Tensor
-        if hasattr(self.network, "task_logits"):
-            (logits,) = self.network.task_logits(images, [self.task])
+        if isinstance(self.network, MultiTaskNetwork):
+            logits = next(self.network.task_logits(images, [self.task]))
         else:
             logits = self.network(images)[:, int(self.network.background) :]
         return logits
@@ -103,7 +103,11 @@ def _dataset_json(source: StoredModel, tasks: list[int]) -> Json:
     gone = {structure.value for structure in structures} - {structure.value for structure in kept}
     kept = [replace(s, values=tuple(value for value in s.values if value not in gone)) for s in kept]
     ours = {"format_version": FORMAT_VERSION, "tasks": {task: [s.name for s in own] for task, own in chosen.items()}}
-    return {key: source.dataset_json[key] for key in ("channel_names", "file_ending")} | label_entries(kept) | {OUR_KEY: ours}
+    return (
+        {key: source.dataset_json[key] for key in ("channel_names", "file_ending")}
+        | label_entries(kept)
+        | {OUR_KEY: ours}
+    )
 
 
 def _plans(source: StoredModel, table: TaskTable) -> Json:

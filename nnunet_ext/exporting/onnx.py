@@ -52,7 +52,9 @@ def describe_preprocessing(source: StoredModel, table: TaskTable) -> Json:
     """docs/export.md explains each entry."""
     configuration, ours = source.configuration, source.ours
     planar = len(configuration["patch_size"]) == 2
-    schemes = zip(configuration["normalization_schemes"], configuration["use_mask_for_norm"], ours["intensities"].values())
+    schemes = zip(
+        configuration["normalization_schemes"], configuration["use_mask_for_norm"], ours["intensities"].values()
+    )
     return {
         "format_version": FORMAT_VERSION,
         "orientation": "LPS",

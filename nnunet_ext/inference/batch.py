@@ -24,9 +24,11 @@ class Batch:
         self, model: Model, source: Path, output: Path, options: Options, wanted: Wanted, part: tuple[int, int] = (1, 1)
     ) -> None:
         if output.resolve() == source.resolve():
-            raise InputError(f"{output} is the input. Choose another output folder, so that no mask is taken for a scan.")
-        extras = {"masks": wanted.masks or wanted.dicom_seg, "probabilities": wanted.probabilities}
-        self.model, self.options = model, replace(options, **extras, shape_map=wanted.shape_map)
+            raise InputError(
+                f"{output} is the input. Choose another output folder, so that no mask is taken for a scan."
+            )
+        self.model, masks = model, wanted.masks or wanted.dicom_seg
+        self.options = replace(options, masks=masks, probabilities=wanted.probabilities, shape_map=wanted.shape_map)
         stored, tasks = model.stored, model.select_tasks(self.options)
         weights = [checkpoint_digest(stored.checkpoint_file(fold)) for fold in stored.folds]
         effort = asdict(options.effort), tasks, options.ct_offset, asdict(wanted)
@@ -62,14 +64,20 @@ class Batch:
 
         self.output.open()
         try:
-            with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer, Progress(len(self.pending)) as progress:
+            with (
+                ThreadPoolExecutor(1) as reader,
+                ThreadPoolExecutor(1) as writer,
+                Progress(len(self.pending)) as progress,
+            ):
                 reading = [reader.submit(self._prepare, source) for source in self.pending[:1]]
                 writing: Future[None] | None = None
                 for index, source in enumerate(self.pending):
                     reading += [reader.submit(self._prepare, each) for each in self.pending[index + 1 : index + 2]]
                     try:
                         prepared = reading.pop(0).result()
-                        progress.begin(index, self.model.segmenter.tile_count(prepared.image.shape[1:], self.options.effort))
+                        progress.begin(
+                            index, self.model.segmenter.tile_count(prepared.image.shape[1:], self.options.effort)
+                        )
                         prediction = self.model.run(prepared, self.options, progress.advance)
                     except Exception as error:
                         fail(source, error)

@@ -8,9 +8,9 @@ import numpy as np
 from scipy import ndimage
 
 from ..data.geometry import Array
+from ..data.masks import bounding_box, mask_of
 from ..data.tasks import Structure
 from ..errors import InputError
-from ..evaluation.masks import bounding_box, mask_of
 from ..files import FORMAT_VERSION, read_json, require_known_format, write_json
 
 RULES_FILE = "cleanup.json"

@@ -119,7 +119,11 @@ class Model:
 
     def run(self, prepared: Prepared, options: Options, on_tiles: Callable[[int], object] = int) -> Prediction:
         """The second half of `predict`."""
-        wanted = {"masks": options.masks or self.rules, "probabilities": options.probabilities, "shape_map": options.shape_map}
+        wanted = {
+            "masks": options.masks or self.rules,
+            "probabilities": options.probabilities,
+            "shape_map": options.shape_map,
+        }
         tasks, extras = self.select_tasks(options), [name for name, asked in wanted.items() if asked]
         result = self.segmenter.segment(prepared.image, prepared.properties, tasks, options.effort, extras, on_tiles)
         if self.rules:

@@ -43,14 +43,18 @@ class OutputFolder:
     def __init__(self, path: Path, job: str, wanted: Wanted, structures: list[Structure]) -> None:
         self.path, self.job, self.wanted, self.structures = path, job, wanted, structures
         if not (path / _RECORDS).is_dir() and (taken := [name for name in _SHARED_FILES if (path / name).exists()]):
-            raise InputError(f"{path / taken[0]} was not written by `nnunet-ext predict`. Choose another output folder.")
+            raise InputError(
+                f"{path / taken[0]} was not written by `nnunet-ext predict`. Choose another output folder."
+            )
 
     def open(self) -> None:
         (self.path / _RECORDS).mkdir(parents=True, exist_ok=True)
 
     def is_finished(self, source: Source) -> bool:
         record = self._record(source)
-        return bool(record.get("made_from") == self._made_from(source) and record["files"] == self._stamps(record["files"]))
+        return bool(
+            record.get("made_from") == self._made_from(source) and record["files"] == self._stamps(record["files"])
+        )
 
     def require_free(self, source: Source) -> None:
         """A file is ours if we were about to write it, or if it is unchanged since we did."""
@@ -68,7 +72,9 @@ class OutputFolder:
         for name, write in writers.items():
             write(self.path / name, scan, prediction)
         results = {"volumes_ml": prediction.volumes_ml, "flags": prediction.flags, "agreement": prediction.agreement}
-        self._save(source, {"status": "done", "made_from": self._made_from(source), "files": self._stamps(writers), **results})
+        self._save(
+            source, {"status": "done", "made_from": self._made_from(source), "files": self._stamps(writers), **results}
+        )
 
     def note_failure(self, source: Source, cause: str) -> None:
         self._save(source, {"status": "failed", "flags": [cause], "files": self._record(source).get("files", {})})
@@ -79,13 +85,21 @@ class OutputFolder:
             records = sorted(map(read_json, (self.path / _RECORDS).glob("*.json")), key=lambda record: record["name"])
             for record in records:
                 if record["job"] != self.job:
-                    record |= {"status": "from another model or options", "volumes_ml": {}, "flags": [], "agreement": None}
+                    record |= {
+                        "status": "from another model or options",
+                        "volumes_ml": {},
+                        "flags": [],
+                        "agreement": None,
+                    }
             write_json(self.path / "dataset.json", label_entries(self.structures) | {"file_ending": ".nii.gz"})
             legend = ([s.value, s.name, " ".join(map(str, s.values))] for s in self.structures)
             write_csv(self.path / "legend.csv", ["value", "structure", "all_values"], legend)
             volumes = ([r["name"], name, round(ml, 3)] for r in records for name, ml in r.get("volumes_ml", {}).items())
             write_csv(self.path / "volumes.csv", ["case", "structure", "volume_ml"], volumes)
-            cases = ([r["name"], r["origin"], r["status"], r.get("agreement"), "; ".join(r.get("flags", []))] for r in records)
+            cases = (
+                [r["name"], r["origin"], r["status"], r.get("agreement"), "; ".join(r.get("flags", []))]
+                for r in records
+            )
             write_csv(self.path / "cases.csv", ["case", "source", "status", "agreement", "notes"], cases)
 
     def _writers(self, source: Source) -> Iterator[tuple[str, Callable[[Path, Scan, Prediction], None]]]:
@@ -112,7 +126,9 @@ class OutputFolder:
         return dict(read_json(file)) if (file := self._record_file(source)).is_file() else {}
 
     def _save(self, source: Source, content: Json) -> None:
-        write_json(self._record_file(source), {"name": source.name, "origin": source.origin, "job": self.job, **content})
+        write_json(
+            self._record_file(source), {"name": source.name, "origin": source.origin, "job": self.job, **content}
+        )
 
 
 def _stamp(file: Path) -> list[int] | None:

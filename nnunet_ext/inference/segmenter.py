@@ -116,8 +116,8 @@ class Segmenter:
         full = properties["shape_before_cropping"]
         arrays = {name: np.zeros((count, *full), bool if name == "masks" else np.float16) for name in extras}
         arrays["labels"] = np.zeros(full, np.uint8)
-        box = [slice(*bounds) for bounds in properties["bbox_used_for_cropping"]]
-        views = {name: orientation.apply(array[..., *box]) for name, array in arrays.items()}
+        z, y, x = (slice(*bounds) for bounds in properties["bbox_used_for_cropping"])
+        views = {name: orientation.apply(array[..., z, y, x]) for name, array in arrays.items()}
         orders = spline_orders(1, self.configuration.spacing, orientation.permute(properties["spacing"]), self.planar)
         slabs = checked(self.logit_slabs(image, tasks, effort, on_tiles))
         start, voxels = 0, np.zeros(count, np.int64)

@@ -39,7 +39,9 @@ def find_sources(path: Path, channels: Sequence[str], outside: Path | None = Non
     """The cases at `path` for a model with these `channels`. Hidden files, and the folder `outside`, are left out."""
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
-    root, files = (path, list(_walk(path, outside))) if path.is_dir() else (path.parent, _with_channels(path, len(channels)))
+    root, files = (
+        (path, list(_walk(path, outside))) if path.is_dir() else (path.parent, _with_channels(path, len(channels)))
+    )
     sources = list(_image_files([file for file in files if split_ending(file)[1]], root, len(channels)))
     if others := [file for file in files if not split_ending(file)[1]]:
         sources += _dicom_series(others, root, channels)
@@ -52,7 +54,9 @@ def read_one(path: Path) -> Scan:
     """The one scan in a file or DICOM folder."""
     sources = [source for source in find_sources(path, [_ANY_MODALITY]) if not source.skipped]
     if len(sources) != 1:
-        raise InputError(f"{path} holds {len(sources)} scans. Give one NIfTI, NRRD or MetaImage file, or one DICOM series.")
+        raise InputError(
+            f"{path} holds {len(sources)} scans. Give one NIfTI, NRRD or MetaImage file, or one DICOM series."
+        )
     return sources[0].read()[0]
 
 
@@ -88,7 +92,9 @@ def _image_files(files: list[Path], root: Path, channels: int) -> Iterator[Sourc
         elif channels == 1:  # any digits number cases, not channels
             yield from (_files_source(file.with_name(split_ending(file)[0]), [file], root) for file in members)
         else:
-            error = f"The model takes {channels} channels. Name them {case.name}_0000 to {case.name}_{channels - 1:04d}."
+            error = (
+                f"The model takes {channels} channels. Name them {case.name}_0000 to {case.name}_{channels - 1:04d}."
+            )
             yield replace(_files_source(case, members, root), error=error)
 
 

@@ -39,7 +39,9 @@ class StoredModel:
         for key, allowed in _ALLOWED_NAMES.items():
             names = self.plans[key] if key == "label_manager" else self.configuration[key]
             if foreign := [name for name in (names if isinstance(names, list) else [names]) if name not in allowed]:
-                raise InputError(f"{folder / 'plans.json'} names {foreign[0]!r} as {key}. Only {', '.join(allowed)} may be.")
+                raise InputError(
+                    f"{folder / 'plans.json'} names {foreign[0]!r} as {key}. Only {', '.join(allowed)} may be."
+                )
         self.table = TaskTable.of(self.dataset_json, self.plans["dataset_name"])
 
         finished = sorted(file.parent.name.removeprefix("fold_") for file in folder.glob(f"fold_*/{CHECKPOINT}"))
@@ -66,5 +68,7 @@ class StoredModel:
         try:
             network.load_state_dict(self.checkpoint(fold)["network_weights"], assign=True)
         except RuntimeError as error:
-            raise InputError(f"{self.checkpoint_file(fold)} does not fit plans.json. Copy both from one run.") from error
+            raise InputError(
+                f"{self.checkpoint_file(fold)} does not fit plans.json. Copy both from one run."
+            ) from error
         return network.eval()

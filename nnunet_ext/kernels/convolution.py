@@ -20,14 +20,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _SMALLEST_PLANE = 140  # in smaller planes, loading the P kernels costs more than the multiplications saved
+_LEAST_PLANE_WORK = 8_000_000  # with fewer multiplications in a plane, the P calls do
 
 
 def prepare_kernel(kernel: Tensor, x: Tensor, stride: Sequence[int]) -> Tensor | tuple[Tensor, ...]:
     """Put `kernel` (O, d, h, w, I) in the form in which `convolve` is fastest on inputs shaped like `x`."""
     kernel = kernel.to(x.dtype)
-    taps, (depth, height, width) = kernel.shape[1], x.shape[2:]
-    spectral = x.is_cpu and not torch.compiler.is_compiling() and max(stride) == 1
-    if not (spectral and taps == 5 and (depth < taps or height * width >= _SMALLEST_PLANE)):
+    taps, depth, pixels = kernel.shape[1], x.shape[2], x.shape[3] * x.shape[4]
+    spectral = x.is_cpu and not torch.compiler.is_compiling() and max(stride) == 1 and taps == 5
+    worthwhile = pixels * kernel[:, 0].numel() >= _LEAST_PLANE_WORK and (depth < taps or pixels >= _SMALLEST_PLANE)
+    if not (spectral and worthwhile):
         return kernel.movedim(-1, 1)
     by_tap = kernel.transpose(0, 1)
     planes = _cosine_transforms(depth, taps, x.dtype)[1] @ by_tap.flatten(1)

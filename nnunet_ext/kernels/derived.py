@@ -49,10 +49,10 @@ class Deriving(nn.Module):
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self.forget()
-        return super()._apply(*args, **kwargs)
+        return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_kept": None}
+        return {**super().__getstate__(), "_kept": None}  # type: ignore[no-untyped-call]
 
 
 class CastOnceLinear(Deriving, nn.Linear):

@@ -8,6 +8,8 @@ import warnings
 
 import torch
 
+TUNED_CUDA_VARIABLE = "NNUNET_EXT_TUNED_CUDA"
+"""Set to 1 for the Triton kernels and CUDA graphs. They are off until they have run and won on a GPU."""
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
@@ -36,9 +38,13 @@ def reuse_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, -1)
 
 
+def use_tuned_cuda(tensor: torch.Tensor) -> bool:
+    """Never under a compiler, which writes its own kernels from the torch forms."""
+    return tensor.is_cuda and not torch.compiler.is_compiling() and os.environ.get(TUNED_CUDA_VARIABLE) == "1"
+
+
 def use_triton(tensor: torch.Tensor) -> bool:
-    """Whether to run our Triton kernels on `tensor`. Under a compiler, that writes its own from the torch forms."""
-    return tensor.is_cuda and not torch.compiler.is_compiling() and _triton_works()
+    return use_tuned_cuda(tensor) and _triton_works()
 
 
 @functools.cache

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .derived import Deriving
-from .hardware import fast_dtype, reuse_freed_memory
+from .hardware import fast_dtype, reuse_freed_memory, use_tuned_cuda
 
 _CALLS_BEFORE_CAPTURE = 2  # these compile kernels and fill caches, neither of which a CUDA graph may record
 _LARGEST_GRAPH_INPUT = 1 << 20  # beyond this, launches are hidden behind the work and a graph only holds memory
@@ -27,8 +27,12 @@ class TunedNetwork(Deriving):
 
     def replayed(self, key: Hashable, predict: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
         """`predict(images)`. Calls with the same `key` must do the same work."""
-        eager = self.training or torch.is_grad_enabled() or torch.compiler.is_compiling()
-        if eager or not images.is_cuda or images.numel() > _LARGEST_GRAPH_INPUT:
+        if (
+            self.training
+            or torch.is_grad_enabled()
+            or not use_tuned_cuda(images)
+            or images.numel() > _LARGEST_GRAPH_INPUT
+        ):
             return predict(images)
         pool = self.derived("graph memory", torch.cuda.graph_pool_handle)
         return self.derived((key, images.shape, self.float32), lambda: _Replay(pool))(predict, images)

@@ -44,4 +44,4 @@ class PromptedDecoder(nn.Module):
         filters = sam.output_hypernetworks_mlps[0](tokens[:, 1]) + self.class_filters.repeat(batch, 1)
         pixels = sam.output_upscaling(attended.unflatten(1, images.shape[2:]).movedim(-1, 1))
         logits: Tensor = (pixels * filters[..., None, None]).sum(1)
-        return logits.unflatten(0, (batch, classes))
+        return logits.view(batch, classes, *logits.shape[1:])

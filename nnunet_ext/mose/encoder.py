@@ -78,8 +78,8 @@ class AdaptedBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attn_adapter(self.attn(self.norm1(x)))
-        x = x + self.mlp_adapter(self.mlp(self.norm2(x)))
-        return x
+        change: Tensor = self.mlp_adapter(self.mlp(self.norm2(x)))
+        return x + change
 
 
 def adapted_encoder(size: SamSize, slice_size: int, adapter_width: int) -> nn.Module:

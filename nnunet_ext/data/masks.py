@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..data.geometry import Array
+from .geometry import Array
 
 
 def mask_of(labels: Array, values: Sequence[int]) -> Array:
@@ -18,5 +18,5 @@ def bounding_box(*arrays: Array) -> tuple[slice, ...]:
     for axis in range(arrays[0].ndim):
         others = tuple(other for other in range(arrays[0].ndim) if other != axis)
         used = np.flatnonzero(np.any([array[tuple(box)].any(others) for array in arrays], axis=0))
-        box.append(slice(used[0], used[-1] + 1) if used.size else slice(0, 0))
+        box.append(slice(int(used[0]), int(used[-1]) + 1) if used.size else slice(0, 0))
     return tuple(box)

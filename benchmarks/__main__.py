@@ -1,0 +1,22 @@
+"""Every speed and memory measurement, as Markdown tables. docs/performance.md has the results."""
+
+import argparse
+
+from . import evaluation, networks, scans
+
+SECTIONS = {
+    "networks": lambda: networks.main(["--compile"]),
+    "real-scans": scans.real_scans,
+    "outside": scans.outside_the_network,
+    "long-scans": scans.long_scans,
+    "formats": scans.formats,
+    "exports": scans.exports,
+    "start-up": scans.start_up,
+    "evaluation": evaluation.main,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(SECTIONS), default=list(SECTIONS))
+    for name in parser.parse_args().only:
+        SECTIONS[name]()
