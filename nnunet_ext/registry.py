@@ -22,6 +22,7 @@ MODULE_OF = {
     "DoDRepTrainer": "trainers.dodrep",
     "DoDNetTrainer": "trainers.dodrep",
     "PartialLabelTrainer": "trainers.dodrep",
+    "add_task": "trainers.growing",
     "MoSEPlanner": "planners.mose",
     "DoDRepPlanner": "planners.dodrep",
     "DoDNetPlanner": "planners.dodrep",

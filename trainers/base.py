@@ -85,6 +85,10 @@ class ExtTrainer(nnUNetTrainer):
     def load_initial_weights(self) -> None:
         """Called at the start of a new run, and not when a checkpoint follows."""
 
+    def trains(self, parameter_name: str) -> bool:
+        """False freezes a parameter that the network would train."""
+        return True
+
     def learning_rate_of(self, parameter_name: str) -> float:
         return float(self.settings["learning_rate"])
 
@@ -124,6 +128,8 @@ class ExtTrainer(nnUNetTrainer):
         self.model: Any = build_network(self.configuration_manager.configuration).to(self.device)
         if saved_plans is None:
             self.load_initial_weights()
+        for name, parameter in self.model.named_parameters():
+            parameter.requires_grad_(parameter.requires_grad and self.trains(name))
         self.network = torch.compile(self.model) if self._do_i_compile() else self.model
         if self.is_ddp:
             self.network = DistributedDataParallel(self.network, broadcast_buffers=False)

@@ -24,7 +24,9 @@ def join_processes(device: torch.device) -> torch.device:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         atexit.register(dist.destroy_process_group)
     if device.type == "cuda":
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", dist.get_rank())) if is_distributed() else 0)
+        device = torch.device(
+            "cuda", int(os.environ.get("LOCAL_RANK", dist.get_rank())) if is_distributed() else device.index or 0
+        )
         torch.cuda.set_device(device)
     wait_for_all()  # forms the patient group while all are here
     return device

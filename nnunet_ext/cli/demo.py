@@ -12,13 +12,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    import torch
-
     from ..demo import Demo
+    from ..kernels.hardware import choose_device
     from ..mose.weights import locate_weights
 
     demo = Demo(arguments.folder, partial(print, flush=True))
-    device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    device = choose_device(arguments.device).type
     weights = str(arguments.sam_weights.resolve()) if arguments.sam_weights else "download"
     locate_weights(weights, "vit_b")  # here, where the download's progress can be seen
     for method, scores in ("MoSE", demo.mose(device, weights)), ("DoDRepNet", demo.dodrep(device)):

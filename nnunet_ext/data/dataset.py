@@ -38,6 +38,11 @@ def new_dataset_folder(name: str) -> Path:
     return nnunet_folder("nnUNet_raw") / name
 
 
+def modalities(channel_names: list[str]) -> list[str]:
+    """Equal for names that mean the same."""
+    return [{"mr": "mri"}.get(name, name) for name in (name.strip().casefold() for name in channel_names)]
+
+
 def preprocessed_lock(folder: Path) -> BaseFileLock:
     """What we hold while writing to a data set's preprocessed `folder`. The system frees it if the holder is killed."""
     return FileLock(folder / ".ext.lock", is_singleton=True)

@@ -11,7 +11,7 @@ from ..errors import InputError
 from ..files import FORMAT_VERSION, OUR_KEY, Json, new_folder, write_json
 from ..parallel import map_cases
 from .checks import require_sound
-from .dataset import Case, RawDataset
+from .dataset import Case, RawDataset, modalities
 from .joining import join_labels
 from .scans import FILE_ENDINGS, Scan, on_grid, read_mask, read_scan, split_ending, write_scan
 from .splits import FOLDS
@@ -92,11 +92,8 @@ def _by_task(datasets: Sequence[RawDataset]) -> dict[str, RawDataset]:
 
 
 def _require_same_channels(datasets: Sequence[RawDataset]) -> None:
-    def modalities(dataset: RawDataset) -> list[str]:
-        return [{"mr": "mri"}.get(name.casefold(), name.casefold()) for name in dataset.channels]
-
     for other in datasets:
-        if modalities(other) != modalities(datasets[0]):
+        if modalities(other.channels) != modalities(datasets[0].channels):
             raise InputError(
                 f"{datasets[0].name} has the channels {datasets[0].channels} and {other.name} has {other.channels}. "
                 "One network normalises all scans alike, so it cannot mix modalities. If these are the same, give "

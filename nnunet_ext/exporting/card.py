@@ -17,7 +17,7 @@ def model_card(source: StoredModel, table: TaskTable) -> str:
     facts = {
         "Trainer": _text(source.checkpoint(source.folds[0])["trainer_name"]),
         "Folds": ", ".join(source.folds),
-        "Modality": _text(", ".join(source.dataset_json["channel_names"].values())),
+        "Modality": _text(", ".join(source.channels)),
         "Spacing": f"{grid} mm"
         + (" (typical: whole slices are resized)" if len(configuration["spacing"]) == 2 else ""),
         "Training data": f"{training['cases']} scans, {_span(training['scan_length_mm'])} mm long",

@@ -35,7 +35,7 @@ class Batch:
         job = digest_of([stored.plans, stored.dataset_json, weights, asdict(model.rules), effort])
         self.output = OutputFolder(output, job, wanted, model.segmenter.structures_of(tasks))
 
-        found = find_sources(source, list(stored.dataset_json["channel_names"].values()), output.resolve())
+        found = find_sources(source, stored.channels, output.resolve())
         self.skipped, scans = [each for each in found if each.skipped], [each for each in found if not each.skipped]
         if not scans:
             reasons = "".join(f" Skipped {each.origin}: {each.skipped}." for each in self.skipped)

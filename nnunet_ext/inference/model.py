@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
-import torch
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from .. import registry
@@ -18,6 +17,7 @@ from ..data.scans import Scan, from_itk, stack_channels, to_itk
 from ..data.tasks import Structure
 from ..errors import InputError
 from ..files import Json
+from ..kernels.hardware import choose_device
 from .cleanup import load_rules
 from .flags import range_flags
 from .segmenter import Effort, Segmenter
@@ -84,7 +84,7 @@ class Model:
         self, folder: str | os.PathLike[str], folds: Sequence[int | str] | None = None, device: str | None = None
     ) -> None:
         registry.require_supported_nnunet()
-        self.stored, self.device = StoredModel(Path(folder), folds), _device(device)
+        self.stored, self.device = StoredModel(Path(folder), folds), choose_device(device)
         self.table, self.rules = self.stored.table, load_rules(self.stored.folder)
         self._plans = PlansManager(self.stored.plans)
         self._configuration = self._plans.get_configuration(self.stored.configuration_name)
@@ -144,15 +144,6 @@ class Model:
         if options.shape_map and not self.segmenter.has_shape_map:
             raise InputError(f"{self.stored.folder} has no shape experts. Leave out the shape map.")
         return self.table.select_tasks([options.tasks] if isinstance(options.tasks, str) else options.tasks)
-
-
-def _device(name: str | None) -> torch.device:
-    try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-        torch.empty(1, device=device)
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"The device {name!r} cannot be used here. Choose cpu, or cuda if there is a GPU.") from error
-    return device
 
 
 def _as_scan(image: Image) -> Scan:

@@ -55,6 +55,10 @@ class StoredModel:
     def ours(self) -> Json:
         return dict(self.configuration[OUR_KEY])
 
+    @property
+    def channels(self) -> list[str]:
+        return list(self.dataset_json["channel_names"].values())
+
     def checkpoint_file(self, fold: str) -> Path:
         return self.folder / f"fold_{fold}" / CHECKPOINT
 

@@ -8,9 +8,21 @@ import warnings
 
 import torch
 
+from ..errors import InputError
+
 TUNED_CUDA_VARIABLE = "NNUNET_EXT_TUNED_CUDA"
 """Set to 1 for the Triton kernels and CUDA graphs. They are off until they have run and won on a GPU."""
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+
+
+def choose_device(name: str | None) -> torch.device:
+    """The named device, or else the GPU if there is one."""
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.empty(1, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"The device {name!r} cannot be used here. Choose cpu, or cuda if there is a GPU.") from error
+    return device
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
