@@ -1,9 +1,7 @@
 """The commands of docs/reproducing.md, on phantoms laid out like the real downloads."""
 
 import csv
-import re
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -11,6 +9,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 from dicom_files import write_series
+from documentation import ROOT, code_blocks, commands_in
 from nnunetv2.experiment_planning.plan_and_preprocess_entrypoints import plan_experiment_entry
 from nnunetv2.run.run_training import run_training
 from PIL import Image
@@ -56,13 +55,9 @@ def write_lits():
 
 
 def documented_commands(section):
-    """Bash expands each code block in turn, and runs all of it but nnU-Net's commands and ours, which are yielded."""
-    text = (Path(__file__).parents[1] / "docs/reproducing.md").read_text("utf-8")
-    programs = "nnunet-ext", "nnUNetv2_plan_experiment", "nnUNetv2_train"
-    recorders = "".join(f"{name}() {{ printf '%s\\0' {name} \"$@\"; echo; }}\n" for name in programs)
-    for block in re.findall(r"```bash\n(.*?)```", text.split(f"\n## {section}")[1].split("\n## ")[0], re.S):
-        output = subprocess.run(["bash", "-euc", recorders + block], capture_output=True, text=True, check=True).stdout
-        yield from (line.split("\0")[:-1] for line in output.splitlines())
+    text = (ROOT / "docs/reproducing.md").read_text("utf-8").split(f"\n## {section}")[1].split("\n## ")[0]
+    for language, block in code_blocks(text):
+        yield from commands_in(block) if language == "bash" else []
 
 
 def follow(section, monkeypatch):
