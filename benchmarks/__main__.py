@@ -5,12 +5,14 @@ import argparse
 from . import evaluation, networks, scans
 
 SECTIONS = {
-    "networks": lambda: networks.main(["--compile"]),
+    "networks": lambda: networks.main(["--compile", "forward"]),
     "real-scans": scans.real_scans,
     "outside": scans.outside_the_network,
     "long-scans": scans.long_scans,
     "formats": scans.formats,
     "exports": scans.exports,
+    "precision": scans.precision,
+    "fast": scans.fast_preset,
     "start-up": scans.start_up,
     "evaluation": evaluation.main,
 }

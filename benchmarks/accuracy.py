@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from scipy.stats import spearmanr
 
 from nnunet_ext import Model
 from nnunet_ext.data.geometry import Array, Grid
@@ -13,7 +14,7 @@ from nnunet_ext.evaluation.metrics import score
 from nnunet_ext.files import read_json, write_json
 
 from .common import print_header, print_row
-from .shifts import SHIFTS
+from .shifts import DEGRADATIONS, SHIFTS, Shift
 from .workspace import DATA, PREPROCESSED, ROOT, merged_hippocampus, run, shared_dataset, trained
 
 LIVER_LENGTH = ["epochs=5", "iterations=50", "batch_size=2"]
@@ -40,13 +41,13 @@ def liver_model(fold: str, settings: list[str], device: str) -> tuple[Path, floa
     return trained(dataset, "MoSETrainer", fold, [*LIVER_LENGTH, *settings], device)
 
 
-def shifted_livers(every: int) -> list[tuple[str, Scan, Array]]:
+def shifted_livers(every: int, shifts: dict[str, Shift]) -> list[tuple[str, Scan, Array]]:
     """Each held-out patient under each shift, keeping one slice in `every`: the shift's name, scan and liver mask."""
     cases = []
     for case in HELD_OUT_LIVERS:
         scan = read_scan(DATA / "Dataset901_Liver" / "imagesTr" / f"{case}_0000.nii.gz")
         labels = read_mask(DATA / "Dataset901_Liver" / "labelsTr" / f"{case}.nii.gz").voxels[1::every]
-        for name, shift in SHIFTS.items():
+        for name, shift in shifts.items():
             voxels, moved = shift(scan.voxels[1::every].astype(np.float32), labels)
             cases.append((name, Scan(voxels, Grid(voxels.shape, scan.grid.affine * [1, 1, every, 1])), moved > 0))
     return cases
@@ -63,10 +64,19 @@ def liver(settings: list[str], device: str) -> dict[str, float]:
 
 def liver_validation(settings: list[str], device: str) -> dict[str, float]:
     model, scores = Model(liver_model("0", settings, device)[0], device=device), dict[str, list[float]]()
-    for shift, scan, expected in shifted_livers(every=4):
+    for shift, scan, expected in shifted_livers(4, SHIFTS):
         scores.setdefault(shift, []).append(dice(model.predict(scan).labels.voxels > 0, expected))
     means = {shift: float(np.mean(each)) for shift, each in scores.items()}
     return means | {"mean": float(np.mean(list(means.values())))}
+
+
+def agreement(settings: list[str], device: str) -> dict[str, float]:
+    """How well the agreement between SAM and the shape map ranks true Dice, on held-out scans that are made worse."""
+    model = Model(liver_model("0", settings, device)[0], device=device)
+    predictions = [(model.predict(scan), expected) for _, scan, expected in shifted_livers(8, SHIFTS | DEGRADATIONS)]
+    scores = [dice(prediction.labels.voxels > 0, expected) for prediction, expected in predictions]
+    correlation = spearmanr([prediction.agreement or 0 for prediction, _ in predictions], scores).statistic
+    return {"scans": len(scores), "lowest Dice": min(scores), "highest Dice": max(scores), "Spearman": correlation}
 
 
 def hippocampus_scores(masks: Path) -> dict[str, float]:
@@ -96,13 +106,15 @@ def hippocampus_validation(settings: list[str], device: str, trainer: str) -> di
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", choices=("liver", "hippocampus"))
+    parser.add_argument("data", choices=("liver", "hippocampus", "agreement"))
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--validate", action="store_true", help="score held-out training cases, to choose settings")
     parser.add_argument("--trainer", default="DoDRepTrainer", help="for the hippocampus")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     arguments = parser.parse_intermixed_args()
-    if arguments.data == "liver":
+    if arguments.data == "agreement":
+        scores = agreement(arguments.settings, arguments.device)
+    elif arguments.data == "liver":
         scores = (liver_validation if arguments.validate else liver)(arguments.settings, arguments.device)
     else:
         measure = hippocampus_validation if arguments.validate else hippocampus

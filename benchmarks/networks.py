@@ -4,6 +4,7 @@ Each contestant runs in a process of its own, since ours changes how its process
 """
 
 import argparse
+import math
 import multiprocessing
 import os
 import resource
@@ -118,14 +119,14 @@ def prepare(job: Job, name: str) -> tuple[nn.Module, Callable[[], None]]:
 def measure(job: Job, name: str) -> tuple[float, float, float]:
     """Seconds, peak GB, and the GFLOP of its matrix products and convolutions."""
     _, work = prepare(job, name)
+    for _ in range(3 if GPU else 0):  # lets cuDNN choose its kernels, and ours record its graphs
+        work()
+    seconds = baselines().seconds(work, 15 if GPU else 3 if job.training or math.prod(job.size) > 1e6 else 5)
+    peak = torch.cuda.max_memory_allocated() / 2**30 if GPU else resource.getrusage(0).ru_maxrss / 2**20
     counter = FlopCounterMode(display=False)
     if not name.endswith("compiled"):
         with counter:
             work()
-    for _ in range(3 if name.startswith("ours") else 0):  # fills the caches, and records graphs
-        work()
-    seconds = baselines().seconds(work, 15 if GPU else 3 if job.training else 5)
-    peak = torch.cuda.max_memory_allocated() / 2**30 if GPU else resource.getrusage(0).ru_maxrss / 2**20
     return seconds, peak, counter.get_total_flops() / 1e9
 
 
@@ -157,17 +158,18 @@ def in_own_process(function: Callable[..., Any], *arguments: object) -> Any:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="only the baseline and ours, at the usual sizes")
-    parser.add_argument("--compile", action="store_true", help="also under torch.compile, which takes minutes")
+    parser.add_argument("--compile", choices=("forward", "all"), help="also under torch.compile, which takes minutes")
     options = parser.parse_args(arguments)
     names = ["plain", "ours", *(["ours, tuned CUDA"] if GPU else [] if options.quick else ["ours, float32"])]
     names += ["stock nnU-Net"] * bool(not options.quick and find_spec("dynamic_network_architectures"))
-    names += ["plain, compiled"] * options.compile + ["ours, compiled"] * (options.compile and GPU)
+    compiled = ["plain, compiled", *["ours, compiled"] * GPU]
     ceiling = ceiling_gflops(fast_dtype(DEVICE))
     print(f"Ceiling: {ceiling:.0f} GFLOP/s in {fast_dtype(DEVICE)}, {ceiling_gflops(torch.float32):.0f} in float32")
     print_header("work", "network", "seconds", "speed-up", "peak GB", "share of ceiling")
     for job in jobs(other_sizes=not options.quick):
         results = {}
-        for name in names if job in jobs(other_sizes=False) else names[:2]:
+        compiling = options.compile == "all" or (options.compile and not job.training)
+        for name in (names + compiled if compiling else names) if job in jobs(other_sizes=False) else names[:2]:
             seconds, peak, gflop = results[name] = in_own_process(measure, job, name)
             share = f"{gflop / seconds / ceiling:.0%}" if gflop else ""
             print_row([job, name, seconds, f"{results['plain'][0] / seconds:.1f}x", peak, share])

@@ -1,5 +1,6 @@
 """Whole scans through the commands that users call, and the time spent outside the network."""
 
+import math
 import shutil
 import sys
 import time
@@ -16,6 +17,7 @@ from nnunet_ext import Model, Options
 from nnunet_ext.data.phantoms import phantom, write_phantom_dataset
 from nnunet_ext.data.scans import read_mask, read_scan, write_scan
 from nnunet_ext.inference.sources import read_one
+from nnunet_ext.inference.tiling import tile_starts
 
 from .accuracy import HIPPOCAMPUS_LENGTH, dice, liver_model
 from .common import print_header, print_row
@@ -58,13 +60,19 @@ def agreement(first: Path, second: Path) -> str:
     return f"{min(dice(a == value, b == value) for value in np.flatnonzero(np.bincount(a) > 1000)[1:]):.2f}"
 
 
+def mose_model() -> Path:
+    return liver_model("all", [], DEVICE.type)[0]
+
+
+def dodrep_model() -> Path:
+    return trained(merged_hippocampus(), "DoDRepTrainer", "all", HIPPOCAMPUS_LENGTH, DEVICE.type)[0]
+
+
 def real_scans() -> None:
-    mose = liver_model("all", [], DEVICE.type)[0]
-    dodrep = trained(merged_hippocampus(), "DoDRepTrainer", "all", HIPPOCAMPUS_LENGTH, DEVICE.type)[0]
     print_header("scans", "command", "seconds", "plain network alone", "speed-up", "peak GB", "Dice with stock")
     for name, model, passes, job in (
-        ("unseen_chaos", mose, 78, Job("MoSE", 1, (384, 384))),
-        ("unseen_hippocampus", dodrep, 0, None),
+        ("unseen_chaos", mose_model(), 78, Job("MoSE", 1, (384, 384))),
+        ("unseen_hippocampus", dodrep_model(), 0, None),
     ):
         plain = passes * in_own_process(measure, job, "plain")[0] if job else None
         results = {"nnUNetv2_predict": stock(model, DATA / name / "imagesTs")}
@@ -167,11 +175,10 @@ def exports() -> None:
 
     shutil.rmtree(folder := SCRATCH / "exports", ignore_errors=True)
     print_header("model", "export, s", "scans in onnxruntime, s", "in torch, s", "Dice, folder", "Dice, ONNX")
-    dodrep = trained(merged_hippocampus(), "DoDRepTrainer", "all", HIPPOCAMPUS_LENGTH, DEVICE.type)[0]
     hippocampi = sorted((DATA / "unseen_hippocampus" / "imagesTs").iterdir())[:6]
     for name, trained_folder, scans in (
-        ("MoSE", liver_model("all", [], DEVICE.type)[0], [CHAOS]),
-        ("DoDRepNet", dodrep, hippocampi),
+        ("MoSE", mose_model(), [CHAOS]),
+        ("DoDRepNet", dodrep_model(), hippocampi),
     ):
         cost = run("nnunet-ext", "export", "-m", trained_folder, "-o", folder / name, "--onnx")
         model, exported = Model(trained_folder, device="cpu"), Model(folder / name, device="cpu")
@@ -185,6 +192,39 @@ def exports() -> None:
             masks.append(np.concatenate([(each or exported).predict(scan).labels.voxels.ravel() for scan in scans]))
             times.append(time.perf_counter() - start)
         print_row([name, cost.seconds, times[2], times[1], *(f"{dice(masks[0] > 0, m > 0):.2f}" for m in masks[1:])])
+
+
+def precision() -> None:
+    """Dice against the references with the fast path's bfloat16, and with the same weights in float32."""
+    hippocampi = sorted((DATA / "unseen_hippocampus" / "imagesTs").iterdir())
+    print_header("model", "Dice, fast", "Dice, float32")
+    for name, folder, scans in ("MoSE", mose_model(), [CHAOS]), ("DoDRepNet", dodrep_model(), hippocampi):
+        model, scores = Model(folder), []
+        for model.segmenter.networks[0].float32 in False, True:
+            scores.append(mean_dice(model, scans, Options()))
+        print_row([name, *(f"{score:.2f}" for score in scores)])
+
+
+def fast_preset() -> None:
+    """Five small folds, with a patch small enough that a hippocampus takes many tiles."""
+    settings = [*HIPPOCAMPUS_LENGTH, "base_features=16", "patch_size=24,32,24"]
+    folders = [trained(merged_hippocampus(), "DoDNetTrainer", str(fold), settings, DEVICE.type)[0] for fold in range(5)]
+    model, scans = Model(folders[0]), sorted((DATA / "unseen_hippocampus" / "imagesTs").iterdir())
+    print_header("options", "Dice", "seconds", "tiles x folds for 1000 x 512 x 512 at the paper's patch")
+    for name, options in ("default", Options()), ("--fast", Options(fast=True)):
+        start, score = time.perf_counter(), mean_dice(model, scans, options)
+        tiles = math.prod(map(len, tile_starts((1000, 512, 512), (64, 192, 192), options.effort.step)))
+        print_row([name, f"{score:.2f}", time.perf_counter() - start, tiles * (options.effort.folds or 5)])
+
+
+def mean_dice(model: Model, scans: list[Path], options: Options) -> float:
+    """Over the scans and the values in their references. unseen_chaos labels tumour as liver."""
+    scores = []
+    for scan in scans:
+        expected = read_mask(scan.parents[1] / "labelsTs" / scan.name.replace("_0000", "")).voxels
+        found = model.predict(scan, options).labels.voxels.clip(max=expected.max())
+        scores += [dice(found == value, expected == value) for value in range(1, expected.max() + 1)]
+    return float(np.mean(scores))
 
 
 def start_up() -> None:

@@ -44,3 +44,12 @@ SHIFTS: dict[str, Shift] = {
     "wide view": field_of_view(1.25, -0.04),
     "narrow view": field_of_view(0.82, 0.05),
 }
+
+DEGRADATIONS: dict[str, Shift] = {
+    "very noisy": noise(90),
+    "blurred": lambda ct, labels: (ndimage.gaussian_filter(ct, (0, 5, 5)), labels),
+    "saturated": enhancement(4),
+    "very wide view": field_of_view(2, 0.1),
+    "very narrow view": field_of_view(0.5, -0.1),
+    "on the side": lambda ct, labels: (np.rot90(ct, axes=(1, 2)), np.rot90(labels, axes=(1, 2))),
+}

@@ -1,4 +1,4 @@
-"""Checkpoints that nnU-Net's predictor reads, made of tensors and plain values only, so that opening one runs no code."""
+"""Checkpoints that nnU-Net's predictor reads, of tensors and plain values only, so that opening one runs no code."""
 
 import pickle
 import zipfile

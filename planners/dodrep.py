@@ -35,9 +35,7 @@ class DoDRepPlanner(ExtPlanner):
         topology = self._topology(settings, patch)
         if (multiple := np.prod(topology["strides"], 0)).prod() == 1 or (patch % multiple).any():
             fitting = ",".join(map(str, pad_shape(np.maximum(patch, 8), multiple)))
-            raise InputError(
-                f"A patch of {patch} cannot be halved {max(1, len(topology['strides']) - 1)} times. Try patch_size={fitting}."
-            )
+            raise InputError(f"A patch of {patch} cannot be halved at each stage. Try patch_size={fitting}.")
 
         patches = np.ceil(shapes.prod(1) / math.prod(patch)).sum()
         fill(

@@ -38,13 +38,13 @@ def _trained(tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         space = Workspace(tmp_path_factory.mktemp("trained")).enter(patch)
-        shape = 16, 32, 32
-        space.dataset("Dataset001_Liver", {"liver": "liver", "cancer": "liver_tumour"}, range(6), shape)
-        space.dataset("Dataset002_Spleen", {"spleen": "spleen"}, range(10, 16), shape)
+        shape, body = (16, 32, 32), {"span_mm": (-150, 160)}
+        space.dataset("Dataset001_Liver", {"liver": "liver", "cancer": "liver_tumour"}, range(6), shape, **body)
+        space.dataset("Dataset002_Spleen", {"spleen": "spleen"}, range(10, 16), shape, **body)
         assert ext("merge", 1, 2, "-o", "Dataset003_Abdomen", "--nest", "liver=cancer") == 0
         space.plan(3, "DoDRep", "epochs=2 iterations=90 learning_rate=0.01 mirror=none foreground_share=0.5")
         space.dodrep = space.train(3, "DoDRep")
-        space.plan(1, "MoSE", "epochs=2 iterations=70 learning_rate=0.002 expert_learning_rate=0.02 augmentation=none")
+        space.plan(1, "MoSE", "epochs=2 iterations=150 learning_rate=0.002 expert_learning_rate=0.02 augmentation=none")
         space.mose = space.train(1, "MoSE")
     labels = {"liver": "liver", "cancer": "liver_tumour", "spleen": "spleen"}
     write_phantom_dataset(space.root / "test", labels, [100, 101], (21, 40, 36), (-150, 160), part="Ts")

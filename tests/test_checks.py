@@ -7,6 +7,7 @@ import pytest
 from workspace import SHARED_DATA, edit_json, ext
 
 from nnunet_ext import registry
+from nnunet_ext.data.dataset import RawDataset
 from nnunet_ext.data.geometry import Grid
 from nnunet_ext.data.scans import Scan, read_scan, write_scan
 from nnunet_ext.errors import InputError
@@ -69,6 +70,7 @@ def test_real_data_raises_no_false_alarm(space, name):
         ('"liver": 1', '"liver": [1, 2]', "regions_class_order"),
         ('"background"', '"Background"', '"background": 0'),
         ('"channel_names"', '"channels"', '"channel_names" is missing'),
+        ('"CT"', "null", "channel has no name"),
         (".nii.gz", ".nrrd", 'Check the names and "file_ending"'),
     ],
 )
@@ -84,3 +86,9 @@ def test_dataset_json_as_windows_saves_it(space, encoding):
     file = space.dataset("Dataset001_Liver", {"liver": "liver"}, [0]) / "dataset.json"
     file.write_text(file.read_text().replace('"liver": 1', '"liver": "1"'), encoding, newline="\r\n")
     assert ext("check", 1) == 0
+
+
+@pytest.mark.parametrize("name, is_ct", [("ct", True), (" CT.", True), ("\uff23\uff34", True), ("OCT", False)])
+def test_ct_is_recognised_however_it_is_typed(name, is_ct, tmp_path):
+    content = {"channel_names": {"0": name}, "labels": {"background": 0, "liver": 1}, "file_ending": ".nii.gz"}
+    assert RawDataset(tmp_path, content).is_ct == [is_ct]

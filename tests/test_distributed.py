@@ -1,12 +1,16 @@
 import json
 import os
+import signal
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
 from comparing import relative_error
-from test_survival import FORK, finish
+from test_survival import FORK, finish, wait_until
 from workspace import ext
+
+from nnunet_ext.checkpoints import read_checkpoint
 
 STEPS = 3
 
@@ -77,3 +81,26 @@ def test_torchrun_trains_and_validates_across_two_nodes(two_tasks):
     assert [output.count("predicting") for output in outputs] == [1, 1]
     summary = json.loads((two_tasks.model(3, "DoDRep") / "fold_0/validation/summary.json").read_text())
     assert len(summary["metric_per_case"]) == 2
+
+
+def spawned_rank(rank, space):
+    os.environ.update(space.environment, GLOO_SOCKET_IFNAME="lo")
+    dist.init_process_group("gloo", f"file://{space.root}/store", rank=rank, world_size=2)
+    space.trainer(3, "DoDRep").run_training()
+
+
+def launcher(space):
+    """Starts its processes as nnU-Net's -num_gpus does."""
+    os.setsid()
+    torch.multiprocessing.start_processes(spawned_rank, (space,), nprocs=2, start_method="fork")
+
+
+def test_sigterm_saves_although_it_ends_the_launcher(two_tasks):
+    two_tasks.plan(3, "DoDRep", "epochs=999 iterations=2")
+    fold = two_tasks.trainer(3, "DoDRep").folder.path
+    (process := FORK.Process(target=launcher, args=(two_tasks,))).start()
+    wait_until((fold / "checkpoint_best.pth").exists)
+    ranks = psutil.Process(process.pid).children()
+    os.killpg(process.pid, signal.SIGTERM)
+    wait_until(lambda: not any(rank.is_running() and rank.status() != psutil.STATUS_ZOMBIE for rank in ranks))
+    assert 2 <= read_checkpoint(fold / "checkpoint_latest.pth")["step"] < 50

@@ -179,3 +179,10 @@ def test_fusing_keeps_logits(options):
     fused.load_state_dict(fused_weights(network, [1, 2]))
     assert torch.allclose(fused(image, [1]), network(image, [2]), atol=1e-5)
     assert not any("gates" in key or "conv5" in key for key in fused.state_dict())
+
+
+def test_torch_compile_gives_the_same_values_and_gradients():
+    network, images = tiny(), patches(2)
+    compiled = torch.compile(network, backend="aot_eager")
+    weights = [network.stem.weight, network.encode[1].first.gates]
+    assert_same_values_and_gradients(lambda: compiled(images, [2, 2]), lambda: network(images, [2, 2]), weights, 5e-3)

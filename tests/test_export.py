@@ -21,7 +21,7 @@ def test_an_export_predicts_like_its_source_and_holds_no_path(trained, model_fol
     files = [file for file in (tmp_path / "export").rglob("*") if file.is_file()]
     assert not any(str(trained.root.parent).encode() in file.read_bytes() for file in files)
     card = (tmp_path / "export/MODEL_CARD.md").read_text()
-    assert all(fact in card for fact in ("Modality: CT", "240 to 240 mm long", "| Liver | liver | 1 |", "not measured"))
+    assert all(fact in card for fact in ("Modality: CT", "310 to 310 mm long", "| Liver | liver | 1 |", "not measured"))
 
 
 @pytest.mark.parametrize("task, labels", [("Spleen", {"spleen": 3}), ("Liver", {"liver": [1, 2], "cancer": 2})])

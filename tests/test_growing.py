@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from nnunet_ext.inference.model import Prediction
 
 
 def test_a_model_grows_twice_and_its_old_tasks_stay_bit_for_bit(trained, space, tmp_path):
-    space.dataset("Dataset004_Kidney", {"kidney": "right_kidney"}, range(20, 26), (16, 32, 32))
+    space.dataset("Dataset004_Kidney", {"kidney": "right_kidney"}, range(20, 26), (16, 32, 32), span_mm=(-150, 160))
     space.dataset("Dataset005_Lung", {"cancer": "lung_tumour"}, [30], (16, 32, 32), span_mm=(0, 240))
     before = {file: file.stat().st_mtime_ns for file in trained.dodrep.rglob("*")}
     once, twice = tmp_path / "once", tmp_path / "twice"
@@ -62,16 +63,13 @@ def test_completed_labels_keep_the_given_ones_and_are_never_scored(trained, tmp_
         read(each / "labelsTr/Liver_case_000.nii.gz") for each in (trained.raw / "Dataset003_Abdomen", folder)
     )
     assert np.array_equal(np.where(np.isin(complete, (1, 2)), complete, 0), given)
-    assert dice(complete == 3, phantom(0, (16, 32, 32))[1]["spleen"]) > 0.7
+    assert dice(complete == 3, phantom(0, (16, 32, 32), (-150, 160))[1]["spleen"]) > 0.7
     assert ext("check", 9) == 0
-    assert (
-        ext("evaluate", "-r", folder / "labelsTr", "-p", trained.raw / "Dataset003_Abdomen/labelsTr", "-o", tmp_path)
-        == 0
-    )
-    assert (
-        "Liver_case_000,spleen" not in (scores := (tmp_path / "cases.csv").read_text())
-        and "Liver_case_000,liver" in scores
-    )
+    masks = shutil.copytree(folder / "labelsTr", tmp_path / "masks")
+    shutil.copy(trained.dodrep / "dataset.json", masks)
+    assert ext("evaluate", "-r", folder / "labelsTr", "-p", masks, "-o", tmp_path / "scores", "--worst", 0) == 0
+    scores = (tmp_path / "scores/cases.csv").read_text()
+    assert "Liver_case_000,spleen" not in scores and "Liver_case_000,liver" in scores
 
 
 def test_filling_in_on_paper():

@@ -93,12 +93,14 @@ def test_a_held_out_scan_leaves_every_task(decathlon):
         ([3, 8, "--nest", "liver=Vessel", "--nest", "Vessel=liver"], "also contains"),
         ([3, 8, "--join", "liver=cancer,Tumour"], "belongs to Liver/liver"),
         ([3, 6, "--hold-out", "ambiguous.txt"], "Liver/case_000 or Lung/case_000"),
+        ([3, 6, "--hold-out", "empty.txt"], "empty.txt is empty"),
         ([3, 10], "case_000_0000.nii.gz is truncated"),
     ],
 )
 def test_a_refused_merge_says_why_and_leaves_nothing(decathlon, arguments, message, capsys, monkeypatch):
     monkeypatch.chdir(decathlon.root)
     (decathlon.root / "ambiguous.txt").write_text("case_000")
+    (decathlon.root / "empty.txt").touch()
     mri = shutil.copytree(decathlon.raw / "Dataset006_Lung", decathlon.raw / "Dataset009_Brain")
     edit_json(mri / "dataset.json", lambda content: content.update(channel_names={"0": "T1"}))
     cut = shutil.copytree(decathlon.raw / "Dataset006_Lung", decathlon.raw / "Dataset010_Cut") / "imagesTr"

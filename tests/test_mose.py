@@ -184,3 +184,12 @@ def test_penalties_are_the_papers_as_means():
     both = 2 * (0.8 * (1 - 2 * 16 / (16 + 32)) + 0.2 * 0.693147)
     assert mose_loss(output, labels, segmentation, 0.1, True).item() == pytest.approx(both + 0.1 * 2, abs=1e-5)
     assert mose_loss(output, labels, segmentation, 0.1, False).item() == pytest.approx(both + 0.1 * 1 / 4, abs=1e-5)
+
+
+def test_torch_compile_gives_the_same_values_and_gradients():
+    network, images = tiny(classes=2), torch.rand(2, 1, 80, 80)
+    compiled = torch.compile(network, backend="aot_eager")
+    weights = [network.experts.dictionary, network.encoder.blocks[0].mlp_adapter.up.weight]
+    assert_same_values_and_gradients(
+        lambda: compiled(images, everything=True), lambda: network(images, everything=True), weights, 1e-3
+    )

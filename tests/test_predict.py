@@ -1,5 +1,4 @@
 import csv
-import json
 import os
 import shutil
 import subprocess
@@ -7,12 +6,13 @@ import sys
 
 import nibabel
 import numpy as np
+import pydicom
 import pytest
 import SimpleITK as sitk
 import torch
 from dicom_files import FORMS, PATIENT_ID, PATIENT_NAME, write_series
 from PIL import Image
-from workspace import dice, edit_json, ext, read, stock_predict
+from workspace import SHARED_DATA, dice, edit_json, ext, read, stock_predict
 
 from nnunet_ext import InputError, Model, Options
 from nnunet_ext.data.geometry import Grid
@@ -195,19 +195,22 @@ def test_structure_names_stay_inside_the_output_folder(trained, tmp_path):
     for file in "dataset.json", "plans.json":
         (model / file).write_text((model / file).read_text().replace('"cancer"', '"../../../x"'))
     assert predict(model, trained.images, tmp_path / "out", "--masks") == 0
-    assert sorted(os.listdir(tmp_path / "out/structures/case_100")) == ["%2E.%2F..%2F..%2Fx.nii.gz", "liver.nii.gz"]
+    assert sorted(file.name for file in (tmp_path / "out/structures/case_100").iterdir()) == [
+        "%2E.%2F..%2F..%2Fx.nii.gz",
+        "liver.nii.gz",
+    ]
 
 
 def test_clean_up_rules_reach_labels_masks_and_volumes(trained, scan, tmp_path):
     model = shutil.copytree(trained.mose, tmp_path / "model")
-    voxels = scan.voxels[[*range(8, 17), *[2] * 24, 11, 12]]  # a liver, a long way without one, and a piece of another
+    voxels = scan.voxels[[*range(8, 17), *[2] * 34, 11, 12]]  # a liver, a long way without one, and a piece of another
     twice = Scan(voxels, Grid(voxels.shape, scan.grid.affine))
-    assert Model(model).predict(twice).labels.voxels[33:].any()
+    assert Model(model).predict(twice).labels.voxels[43:].any()
     assert ext("cleanup", "-m", model, "--keep", "liver=1") == 0
     prediction = Model(model).predict(twice, Options(masks=True))
-    assert not prediction.labels.voxels[33:].any() and not prediction.extras["masks"][0, 33:].any()
+    assert not prediction.labels.voxels[43:].any() and not prediction.extras["masks"][0, 43:].any()
     assert prediction.volumes_ml["liver"] == pytest.approx((prediction.labels.voxels == 1).sum() * scan.grid.voxel_ml)
-    assert any(flag.startswith("scan length is 516.7 mm, against 240 to 240") for flag in prediction.flags)
+    assert any(flag.startswith("scan length is 664.3 mm, against 310 to 310") for flag in prediction.flags)
 
 
 class RunsCode:
@@ -259,13 +262,34 @@ def test_a_newer_format_asks_for_an_upgrade(trained, tmp_path):
 
 
 def test_a_bare_script_needs_no_variables_network_compiler_or_triton(trained, tmp_path):
-    script = f"""
+    script = """
 import socket, sys
 sys.modules["triton"] = None
 socket.socket.connect = None
 import nnunet_ext
-print(nnunet_ext.Model({json.dumps(str(trained.mose))}).segment({json.dumps(str(trained.images / "case_100_0000.nii.gz"))}).GetSize())
+print(nnunet_ext.Model(sys.argv[1]).segment(sys.argv[2]).GetSize())
 """
     (tmp_path / "script.py").write_text(script)
-    output = subprocess.check_output([sys.executable, tmp_path / "script.py"], env={"PATH": ""}, text=True)
+    output = subprocess.check_output(
+        [sys.executable, tmp_path / "script.py", trained.mose, trained.images / "case_100_0000.nii.gz"],
+        env={"PATH": ""},
+        text=True,
+    )
     assert output.strip() == "(36, 40, 21)"
+
+
+@pytest.mark.skipif(not SHARED_DATA.is_dir(), reason="needs the real scans")
+def test_a_real_scan_as_dicom_gives_its_niftis_mask_and_a_seg_that_reads_back(trained, tmp_path):
+    import highdicom
+
+    nifti = SHARED_DATA / "unseen_chaos/imagesTs/chaos_01_0000.nii.gz"
+    write_series(tmp_path / "export", read_scan(nifti))
+    assert predict(trained.mose, nifti, tmp_path / "from_nifti") == 0
+    assert predict(trained.mose, tmp_path / "export", tmp_path / "from_dicom", "--dicom-seg") == 0
+    expected, (mask,) = read(tmp_path / "from_nifti/chaos_01.nii.gz"), (tmp_path / "from_dicom").glob("*.nii.gz")
+    assert expected.any() and np.array_equal(read(mask), expected)
+    sources = sorted(map(pydicom.dcmread, (tmp_path / "export").iterdir()), key=lambda s: s.ImagePositionPatient[2])
+    segmentation = highdicom.seg.segread(next((tmp_path / "from_dicom/dicom_seg").iterdir()))
+    options = {"assert_missing_frames_are_empty": True, "ignore_spatial_locations": True}
+    pixels = segmentation.get_pixels_by_source_instance([source.SOPInstanceUID for source in sources], **options)
+    assert np.array_equal(pixels[..., 0], expected == 1)

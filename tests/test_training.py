@@ -2,6 +2,7 @@ import json
 import pickle
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -68,7 +69,7 @@ def test_stock_plans_give_the_same_run_as_ours_and_keep_settings_through_replann
             <= liver.plan(1, method)["configurations"][configuration].items()
         )
         assert same(weights(model), weights(liver.train(1, method)))
-    with pytest.raises(InputError, match="cannot use 2d. Train 3d_fullres"):
+    with pytest.raises(InputError, match=r"cannot use 2d\. Train 3d_fullres"):
         run_training("1", "2d", "all", "DoDRepTrainer", device=CPU)
 
 
@@ -94,13 +95,16 @@ def test_merged_data_is_scored_on_labelled_structures_and_never_cut_to_one_compo
     crossval = json.loads((model / "crossval_results_folds_0_1_2_3_4/summary.json").read_text())
     assert [np.isnan(case["metrics"]["1"]["Dice"]) for case in crossval["metric_per_case"]] == [False] * 5 + [True] * 5
     assert best["result_on_crossval_post_pp"] == 1
-    with open(best["postprocessing_file"], "rb") as file:  # noqa: PTH123
-        assert pickle.load(file)[1] == [{"labels_or_regions": 1}, {"labels_or_regions": 2}]
+    assert pickle.loads(Path(best["postprocessing_file"]).read_bytes())[1] == [
+        {"labels_or_regions": 1},
+        {"labels_or_regions": 2},
+    ]
 
 
 def test_a_fold_ensemble_is_the_mean_of_its_folds(liver, tmp_path):
     liver.plan(1, "DoDRep")
-    model, images = [liver.train(1, "DoDRep", fold) for fold in (0, 1)][0], liver.raw / "Dataset001_Liver/imagesTr"
+    liver.train(1, "DoDRep", 0)
+    model, images = liver.train(1, "DoDRep", 1), liver.raw / "Dataset001_Liver/imagesTr"
     logits = {}
     for folds in (0,), (1,), (0, 1):
         stock_predict(model, images, tmp_path / "out", folds, save_probabilities=True)
@@ -218,9 +222,10 @@ def test_the_warm_up_is_dense_and_the_rate_changes_at_every_step(liver, monkeypa
     liver.plan(1, "MoSE", "epochs=1 iterations=10")
     (trainer := liver.trainer(1, "MoSE")).initialize()
     calls = []
-    record = lambda _, inputs: calls.append(
-        (trainer.model.training, inputs[1], trainer.optimizer.param_groups[0]["lr"])
-    )
+
+    def record(module, inputs):
+        calls.append((module.training, inputs[1], trainer.optimizer.param_groups[0]["lr"]))
+
     trainer.model.experts.register_forward_pre_hook(record)
     trainer.run_training()
     assert [call[:2] for call in calls] == [(True, True)] * 2 + [(True, False)] * 8 + [(False, False)]

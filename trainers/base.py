@@ -1,54 +1,39 @@
-"""What our trainers share: plans of their own, a schedule by step, safe checkpoints and validation by task."""
+"""The base of our trainers: it assembles a run from its plans, and validates the result."""
 
 import os
-import signal
-import time
-import warnings
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from nnunetv2.training.dataloading.data_loader import nnUNetDataLoader
 from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
-from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.default_n_proc_DA import get_allowed_n_proc_DA
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from nnunet_ext.architectures import build_network
-from nnunet_ext.checkpoints import read_checkpoint, write_checkpoint
 from nnunet_ext.data.tasks import TaskTable
 from nnunet_ext.errors import InputError
 from nnunet_ext.files import OUR_KEY, Json, digest_of, read_json
 from nnunet_ext.inference.segmenter import Segmenter
-from nnunet_ext.losses import SegmentationLoss, global_sum
 
 from .batches import batches
 from .distributed import join_processes, own_cpus, wait_for_all
 from .planning import RunPlanner
 from .progress import StructureLogger
 from .results import FoldFolder
-from .schedule import make_optimizer, rate_factor
+from .schedule import make_optimizer
+from .stepping import StepTrainer
 from .validation import Validation
 
-TERMINATED = 143
-"""The exit status after SIGTERM: 128 + 15, as a shell would report it."""
-_GRADIENT_LIMIT = 12  # nnU-Net's
 
-
-class ExtTrainer(nnUNetTrainer):
-    """Runs nnU-Net's training loop. A subclass supplies the planner, the loader and the loss of a batch."""
+class ExtTrainer(StepTrainer):
+    """A subclass supplies the planner, the loader and the loss of a batch."""
 
     planner_name: ClassVar[str]
-    memory_advice: ClassVar[str]
-    loss: SegmentationLoss
-    network: Any
-    current_epoch: int
-    _best_ema: float | None
 
     def __init__(
         self,
@@ -69,17 +54,11 @@ class ExtTrainer(nnUNetTrainer):
         self.table = TaskTable.of(dataset_json, plans["dataset_name"])
         self.logger.local_logger = StructureLogger([structure.name for structure in self.table.structures])
         self.planning = RunPlanner(self.planner_name, plans, configuration, dataset_json)
-        self.folder = FoldFolder(Path(self.output_folder))
-        self.step, self.epoch_losses = 0, list[float]()
-        self.trained = self.terminated = False
+        self.folder, self.trained = FoldFolder(Path(self.output_folder)), False
 
     # What a method supplies
 
     def make_loader(self, dataset: nnUNetDatasetBlosc2, augment: bool) -> nnUNetDataLoader:
-        raise NotImplementedError
-
-    def batch_loss(self, images: Tensor, labels: Tensor, cases: list[str]) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The loss, and the logits and `structures` that `SegmentationLoss.confusion` takes."""
         raise NotImplementedError
 
     def load_initial_weights(self) -> None:
@@ -140,6 +119,12 @@ class ExtTrainer(nnUNetTrainer):
         self.logger.update_config({"hparas": self.settings})
         self.was_initialized = True
 
+    def initialize_saved_run(self) -> None:
+        saved_plans = read_json(self.folder.model / "plans.json")
+        if self.continuing and (ignored := self.planning.changes_since(saved_plans)):
+            self.print_to_log_file(f"Continuing with the saved settings, although {'; '.join(ignored)}.")
+        self.initialize(saved_plans)
+
     def _do_i_compile(self) -> bool:
         """Only on request: the networks bring their own kernels."""
         return "nnUNet_compile" in os.environ and bool(super()._do_i_compile())
@@ -167,23 +152,6 @@ class ExtTrainer(nnUNetTrainer):
             for stream, (cases, numbers, count) in enumerate(streams)
         )
 
-    # Training
-
-    def run_training(self) -> None:
-        previous = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "terminated", True))
-        try:
-            super().run_training()
-        except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-                raise InputError(f"Out of memory. Lower {self.memory_advice} with `nnunet-ext configure`.") from error
-            raise
-        finally:
-            for stream in filter(None, (self.dataloader_train, self.dataloader_val)):
-                stream.close()
-            signal.signal(signal.SIGTERM, previous)
-        if self.terminated:  # while the last epoch was being saved
-            raise SystemExit(TERMINATED)
-
     def on_train_start(self) -> None:
         if not self.was_initialized:
             self.initialize()
@@ -193,116 +161,7 @@ class ExtTrainer(nnUNetTrainer):
                 self.print_to_log_file(f"This fold's earlier run is now in {earlier}")
         self.print_to_log_file("Settings:", self.settings)
         self.dataloader_train, self.dataloader_val = self.get_dataloaders()
-        self.trained, self.saved_at = True, time.monotonic()
-
-    def on_train_epoch_start(self) -> None:
-        self.network.train()
-        self.num_iterations_per_epoch = (self.current_epoch + 1) * self.settings["iterations"] - self.step
-        self.print_to_log_file(f"Epoch {self.current_epoch}")
-        self.logger.log(
-            "lrs", self.settings["learning_rate"] * rate_factor(self.step, self.settings), self.current_epoch
-        )
-
-    def train_step(self, batch: Json) -> Json:
-        for group in self.optimizer.param_groups:
-            group["lr"] = group["peak_lr"] * rate_factor(self.step, self.settings)
-        self.optimizer.zero_grad()
-        loss = self.batch_loss(*self._on_device(batch))[0]
-        self.grad_scaler.scale(loss).backward()
-        self.grad_scaler.unscale_(self.optimizer)
-        norm = nn.utils.clip_grad_norm_(self.model.parameters(), _GRADIENT_LIMIT)
-        value, gradient = torch.stack([loss.detach(), norm]).tolist()
-        if not np.isfinite(value) or not (np.isfinite(gradient) or self.grad_scaler.is_enabled()):
-            raise FloatingPointError(
-                f"At step {self.step} the loss is {value} and its gradient's norm {gradient}, on {batch['keys']}. "
-                "Check those cases, lower learning_rate or set precision=float32. The last checkpoint is intact."
-            )
-        self.grad_scaler.step(self.optimizer)
-        self.grad_scaler.update()
-        self.step += 1
-        self.epoch_losses.append(value)
-        self._save_if_due()
-        return {"loss": value}
-
-    def _on_device(self, batch: Json) -> tuple[Tensor, Tensor, list[str]]:
-        images, labels = (batch[key].to(self.device, non_blocking=True) for key in ("data", "target"))
-        return images, labels, batch["keys"]
-
-    def on_train_epoch_end(self, train_outputs: list[Json]) -> None:
-        self.logger.log("train_losses", np.mean(self.epoch_losses), self.current_epoch)
-
-    def validation_step(self, batch: Json) -> Json:
-        self._save_if_due()
-        images, labels, cases = self._on_device(batch)
-        loss, logits, structures = self.batch_loss(images, labels, cases)
-        tp, fp, fn = self.loss.confusion(logits, labels, structures).cpu().numpy()
-        return {"loss": loss.item(), "tp_hard": tp, "fp_hard": fp, "fn_hard": fn}
-
-    def on_validation_epoch_end(self, val_outputs: list[Json]) -> None:
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # a structure that was not drawn: 0 / 0
-            super().on_validation_epoch_end(val_outputs)
-        dice = self.logger.get_value("dice_per_class_or_region", -1)
-        self._log_dice("Dice on validation patches", {s.name: value for s, value in zip(self.table.structures, dice)})
-
-    def on_epoch_end(self) -> None:
-        super().on_epoch_end()
-        self.epoch_losses = []
-
-    def _log_dice(self, title: str, dice: dict[str, float]) -> None:
-        self.print_to_log_file(f"{title}:", ", ".join(f"{name} {value:.4f}" for name, value in dice.items()))
-
-    # Checkpoints
-
-    def _save_if_due(self) -> None:
-        stopping = (
-            bool(global_sum(torch.tensor(self.terminated, device=self.device).int()))
-            if self.is_ddp
-            else self.terminated
-        )
-        if stopping or time.monotonic() - self.saved_at >= 60 * self.settings["checkpoint_minutes"]:
-            self.save_checkpoint(str(self.folder.path / "checkpoint_latest.pth"))
-            self.saved_at = time.monotonic()
-        if stopping:
-            wait_for_all()
-            self.print_to_log_file(f"Stopped by SIGTERM at step {self.step}. Continue with --c.")
-            raise SystemExit(TERMINATED)
-
-    def save_checkpoint(self, filename: str) -> None:
-        """An epoch counts as done once it is in the log. Otherwise `--c` picks it up where it stopped."""
-        if self.local_rank != 0 or self.disable_checkpointing:
-            return
-        done = len(self.logger.get_value("epoch_end_timestamps", None))
-        state = {
-            "optimizer_state": self.optimizer.state_dict(),
-            "grad_scaler_state": self.grad_scaler.state_dict(),
-            "logging": self.logger.get_checkpoint(),
-            "_best_ema": self._best_ema,
-            "current_epoch": done,
-            "step": self.step,
-            "epoch_losses": self.epoch_losses if self.step > done * self.settings["iterations"] else [],
-        }
-        name, axes = type(self).__name__, self.inference_allowed_mirroring_axes
-        write_checkpoint(Path(filename), self.model.state_dict(), name, self.configuration_name, axes, state)
-
-    def load_checkpoint(self, filename_or_checkpoint: Json | str) -> None:
-        given = filename_or_checkpoint
-        checkpoint = read_checkpoint(Path(given)) if isinstance(given, str) else given
-        if not self.was_initialized:
-            saved_plans = read_json(self.folder.model / "plans.json")
-            if self.continuing and (ignored := self.planning.changes_since(saved_plans)):
-                self.print_to_log_file(f"Continuing with the saved settings, although {'; '.join(ignored)}.")
-            self.initialize(saved_plans)
-        self.model.load_state_dict(checkpoint["network_weights"])
-        self.optimizer.load_state_dict(checkpoint["optimizer_state"])
-        if checkpoint["grad_scaler_state"]:
-            self.grad_scaler.load_state_dict(checkpoint["grad_scaler_state"])
-        self.logger.load_checkpoint(checkpoint["logging"])
-        self._best_ema, self.current_epoch = checkpoint["_best_ema"], checkpoint["current_epoch"]
-        self.step, self.epoch_losses = checkpoint["step"], checkpoint["epoch_losses"]
-
-    def on_train_end(self) -> None:
-        super().on_train_end()
-        wait_for_all()  # --val_best has every process read what the first one wrote
+        self.trained = True
 
     # Final validation
 

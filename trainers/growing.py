@@ -130,7 +130,7 @@ def _grown_dataset_json(old: StoredModel, dataset: RawDataset) -> Json:
     ]
     if max(number.values()) > MOST_LABEL_VALUES or taken & {structure.name.casefold() for structure in added}:
         raise InputError(
-            f"The labels of {dataset.name} clash with the model's, or make over {MOST_LABEL_VALUES}. Rename or drop some."
+            f"The labels of {dataset.name} clash with the model's or exceed {MOST_LABEL_VALUES}. Rename or drop some."
         )
     tasks = {name: [old.table.structures[index].name for index in own] for name, own in old.table.tasks.items()}
     ours = {"format_version": FORMAT_VERSION, "tasks": tasks | {task: [structure.name for structure in added]}}

@@ -1,4 +1,4 @@
-"""A model's results folder, which its folds share: one set of plans, and no checkpoint ever overwritten by a new run."""
+"""A model's results folder, which its folds share: one set of plans, and no checkpoint lost to a new run."""
 
 import shutil
 import tempfile

@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("folder", nargs="?", type=Path, default=Path("demo"), help="default: %(default)s")
+    parser.add_argument("folder", nargs="?", type=Path, default=Path("demo"), help="default: demo")
     parser.add_argument("--device", choices=("cpu", "cuda"), help="default: the GPU if there is one")
     parser.add_argument("--sam-weights", type=Path, metavar="PATH", help="default: download them once (375 MB)")
 

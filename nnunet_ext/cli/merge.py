@@ -21,13 +21,12 @@ def run(arguments: Namespace) -> None:
     from ..data.dataset import RawDataset, new_dataset_folder
     from ..data.merge import merge
 
-    lines = arguments.hold_out.read_text("utf-8-sig", "replace").splitlines() if arguments.hold_out else []
     merged = merge(
         [RawDataset.find(name) for name in arguments.datasets],
         new_dataset_folder(arguments.output),
         joins=_groups(arguments.join),
         nests=_groups(arguments.nest),
-        held_out=[line.strip() for line in lines if line.strip()],
+        held_out=_case_list(arguments.hold_out) if arguments.hold_out else [],
     )
     table, rows = merged.table, []
     counts = Counter((case["task"], "held_out" in case) for case in table.cases.values())
@@ -37,6 +36,12 @@ def run(arguments: Namespace) -> None:
             rows.append([task, structure.name, structure.value, inside or "-", counts[task, False], counts[task, True]])
     print(aligned(["task", "structure", "value", "inside", "cases", "held out"], rows))
     print(f"Wrote {merged.folder}")
+
+
+def _case_list(file: Path) -> list[str]:
+    if cases := [line.strip() for line in file.read_text("utf-8-sig", "replace").splitlines() if line.strip()]:
+        return cases
+    raise InputError(f"{file} is empty, so every test case would be trained on. List them, one a line.")
 
 
 def _groups(options: list[str]) -> dict[str, list[str]]:

@@ -22,7 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--part", type=_part, default=(1, 1), metavar="I/N", help="this job's share, from 1/N to N/N")
     parser.add_argument("--dry-run", action="store_true", help="list what would be done")
     speed = parser.add_argument_group("speed")
-    speed.add_argument("--fast", action="store_true", help="the first fold only, no mirroring, and a step of 0.8")
+    speed.add_argument("--fast", action="store_true", help="the first fold only, no mirroring, and a step of 0.9")
     speed.add_argument("--no-mirroring", action="store_true", help="do not average over mirrored scans")
     speed.add_argument("--step", type=float, help="distance between tiles, as a share of the patch (default: 0.5)")
     extras = parser.add_argument_group("further outputs")

@@ -1,6 +1,7 @@
 """A raw nnU-Net data set: where it is, what its dataset.json says, and which files make each case."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -40,7 +41,8 @@ def new_dataset_folder(name: str) -> Path:
 
 def modalities(channel_names: list[str]) -> list[str]:
     """Equal for names that mean the same."""
-    return [{"mr": "mri"}.get(name, name) for name in (name.strip().casefold() for name in channel_names)]
+    plain = (unicodedata.normalize("NFKC", name).strip(" .").casefold() for name in channel_names)
+    return ["mri" if name == "mr" else name for name in plain]
 
 
 def preprocessed_lock(folder: Path) -> BaseFileLock:
@@ -67,10 +69,12 @@ class RawDataset:
                     raise InputError(f'"{key}" is missing or malformed. Write it as nnU-Net\'s data set format says.')
             if list(self.json["channel_names"]) != [str(number) for number in range(len(self.json["channel_names"]))]:
                 raise InputError('"channel_names" must be numbered "0", "1" and so on, in order. Renumber it.')
+            if not all(isinstance(name, str) and name.strip() for name in self.json["channel_names"].values()):
+                raise InputError('A channel has no name. Write "CT" for CT, and any other name for the rest.')
             self.table = TaskTable.of(self.json, self.name)
         except InputError as error:
             raise InputError(f"{source}: {error}") from None
-        self.channels = [str(name).strip() for name in self.json["channel_names"].values()]
+        self.channels = [name.strip() for name in self.json["channel_names"].values()]
         self.file_ending: str = self.json["file_ending"]
 
     @classmethod
@@ -86,8 +90,7 @@ class RawDataset:
 
     @property
     def is_ct(self) -> list[bool]:
-        """For each channel, by nnU-Net's rule."""
-        return [name.casefold() == "ct" for name in self.channels]
+        return [modality == "ct" for modality in modalities(self.channels)]
 
     @cached_property
     def cases(self) -> list[Case]:

@@ -93,7 +93,7 @@ def resample_logits(
 def resample_slabs(
     slabs: Iterable[Tensor], old_shape: Sequence[int], new_shape: Sequence[int], orders: Sequence[int]
 ) -> Iterator[Tensor]:
-    """Resample a volume that arrives as consecutive slabs (C, z, y, x), holding only the planes that are still needed."""
+    """Resample a volume that arrives as consecutive slabs (C, z, y, x), holding only the planes still needed."""
     across, *within = (_matrix(*axis) for axis in zip(old_shape, new_shape, orders))
     incoming, held, first_held, end = iter(slabs), list[Tensor](), 0, 0
     for rows in across.split(_SLAB_PLANES):

@@ -45,7 +45,7 @@ def _experts(experts: Tensor, shown: Tensor, order: str) -> Figure:
     figure.suptitle(f"The {len(shown)} {order} of {len(experts)} shape experts (red positive, blue negative)")
     for place, index in enumerate(shown.tolist(), 1):
         axes = figure.add_subplot(4, 8, place, title=str(index), xticks=[], yticks=[])
-        axes.imshow(experts[index], "RdBu_r", vmin=-limit, vmax=limit)
+        axes.imshow(experts[index].numpy(), "RdBu_r", vmin=-limit, vmax=limit)
     return figure
 
 
@@ -53,7 +53,7 @@ def _usage(usage: Tensor) -> Figure:
     figure, variation = Figure((8, 4), layout="constrained"), float(usage.std(correction=0) / usage.mean())
     title = f"Usage on this scan (coefficient of variation {variation:.2f})"
     axes = figure.add_subplot(title=title, xlabel="experts, most used first", ylabel="mean absolute code")
-    axes.stairs(usage.sort(descending=True).values, fill=True)
+    axes.stairs(usage.sort(descending=True).values.numpy(), fill=True)
     return figure
 
 
@@ -63,9 +63,9 @@ def _shape_maps(slices: Tensor, shapes: Tensor, masks: Tensor, names: list[str])
     for structure, row in enumerate(figure.subplots(len(names), len(slices), squeeze=False)):
         row[0].set_ylabel(names[structure], parse_math=False)
         for axes, image, shape, mask in zip(row, slices[:, 0], shapes[:, structure], masks[:, structure]):
-            axes.imshow(image, "gray")
+            axes.imshow(image.numpy(), "gray")
             axes.imshow(np.ones(shape.shape), "autumn", vmin=0, vmax=2, alpha=0.6 * shape.sigmoid().numpy())
             if mask.max() > 0 > mask.min():
-                axes.contour(mask, [0], colors="cyan", linewidths=0.8)
+                axes.contour(mask.numpy(), [0], colors="cyan", linewidths=0.8)
             axes.set(xticks=[], yticks=[])
     return figure

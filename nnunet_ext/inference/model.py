@@ -26,7 +26,7 @@ from .stored import StoredModel
 
 Image = str | os.PathLike[str] | sitk.Image | Scan
 """A scan's file, a DICOM folder with one series, or an image in memory."""
-_FAST_STEP = 0.8
+_FAST_STEP = 0.9
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Options:
     """The first fold only, no mirroring, and fewer tiles."""
     mirroring: bool = True
     step: float | None = None
-    """The distance between tiles as a share of the patch: 0.5, or 0.8 if `fast`."""
+    """The distance between tiles as a share of the patch: 0.5, or 0.9 if `fast`."""
     ct_offset: float | None = None
     """What water reads in CT that is not in Hounsfield units."""
     masks: bool = False

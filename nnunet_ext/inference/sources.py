@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..data.dataset import modalities
 from ..data.scans import Scan, read_scan, split_ending
 from ..errors import InputError
 
@@ -114,7 +115,7 @@ def _dicom_series(files: list[Path], root: Path, channels: Sequence[str]) -> Ite
         return [series.read()]
 
     found, skipped = find_series(files)
-    wants_ct = channels[0].casefold() == "ct"
+    wants_ct = modalities(list(channels))[0] == "ct"
     for series in found:
         source = Source(series.name, anonymous_path(series.files, root), series.files, partial(read, series), series)
         if series.frames and channels[0] != _ANY_MODALITY and wants_ct != (series.modality == "CT"):

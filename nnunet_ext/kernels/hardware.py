@@ -71,4 +71,4 @@ def _triton_works() -> bool:
     return torch.cuda.get_device_capability()[0] >= 8
 
 
-_CPU_HAS_BFLOAT16 = any(torch.cpu.get_capabilities().get(feature) for feature in ("avx512_bf16", "amx_bf16"))
+_CPU_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()  # CPUs with AMX have this too

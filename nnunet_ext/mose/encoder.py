@@ -77,9 +77,9 @@ class AdaptedBlock(nn.Module):
         self.attn_adapter, self.mlp_adapter = (Adapter(block.attn.proj.out_features, adapter_width) for _ in range(2))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x + self.attn_adapter(self.attn(self.norm1(x)))
-        change: Tensor = self.mlp_adapter(self.mlp(self.norm2(x)))
-        return x + change
+        attended: Tensor = x + self.attn_adapter(self.attn(self.norm1(x)))
+        result: Tensor = attended + self.mlp_adapter(self.mlp(self.norm2(attended)))
+        return result
 
 
 def adapted_encoder(size: SamSize, slice_size: int, adapter_width: int) -> nn.Module:
