@@ -11,6 +11,7 @@ from .dataset import RawDataset
 from .survey import OFF_CENTRE, Survey
 
 _MOST_LISTED = 20
+_LEAST_UNIT_GAP = 25  # scans whose lowest values are closer than this only straddle the test for units
 
 
 @dataclass(frozen=True)
@@ -86,13 +87,15 @@ def _spacings(dataset: RawDataset, facts: Survey) -> Iterator[Finding]:
 def _units(dataset: RawDataset, facts: Survey) -> Iterator[Finding]:
     files = _files(dataset)
     for channel in (channel for channel, is_ct in enumerate(dataset.is_ct) if is_ct):
-        odd = [name for name, case in facts.items() if not case.hounsfield[channel]]
-        for name in odd if len(odd) <= len(facts) / 2 else []:
+        kinds = [[name for name, case in facts.items() if case.hounsfield[channel] == kind] for kind in (False, True)]
+        odd, usual = sorted(kinds, key=len)
+        for name in odd:
             low, *_, high = facts[name].intensities[channel]
-            yield Finding(
-                f"{files[name][0]} runs from {low:g} to {high:g}, so unlike the other scans it is not in Hounsfield "
-                "units. Convert it, or exclude it."
-            )
+            if abs(low - facts[usual[0]].intensities[channel][0]) > _LEAST_UNIT_GAP:
+                yield Finding(
+                    f"{files[name][0]} runs from {low:g} to {high:g}, so unlike the other scans it is "
+                    f"{'in' if facts[name].hounsfield[channel] else 'not in'} Hounsfield units. Convert all to those."
+                )
 
 
 def _sides(dataset: RawDataset, facts: Survey) -> Iterator[Finding]:
