@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from scipy.stats import spearmanr
 
-from nnunet_ext import Model
+from nnunet_ext import Model, Options
 from nnunet_ext.data.geometry import Array, Grid
 from nnunet_ext.data.scans import Scan, read_mask, read_scan
 from nnunet_ext.evaluation.metrics import score
@@ -71,11 +71,14 @@ def liver_validation(settings: list[str], device: str) -> dict[str, float]:
 
 
 def agreement(settings: list[str], device: str) -> dict[str, float]:
-    """How well the agreement between SAM and the shape map ranks true Dice, on held-out scans that are made worse."""
-    model = Model(liver_model("0", settings, device)[0], device=device)
-    predictions = [(model.predict(scan), expected) for _, scan, expected in shifted_livers(8, SHIFTS | DEGRADATIONS)]
-    scores = [dice(prediction.labels.voxels > 0, expected) for prediction, expected in predictions]
-    correlation = spearmanr([prediction.agreement or 0 for prediction, _ in predictions], scores).statistic
+    """How well the soft Dice between SAM and the shape map ranks true Dice, on held-out scans that are made worse."""
+    model, scores, agreements = Model(liver_model("0", settings, device)[0], device=device), [], []
+    for _, scan, expected in shifted_livers(8, SHIFTS | DEGRADATIONS):
+        prediction = model.predict(scan, Options(probabilities=True, shape_map=True))
+        sam, prior = (prediction.extras[name][0].astype(float) for name in ("probabilities", "shape_map"))
+        agreements.append(2 * (sam * prior).sum() / (sam + prior).sum())
+        scores.append(dice(prediction.labels.voxels > 0, expected))
+    correlation = spearmanr(agreements, scores).statistic
     return {"scans": len(scores), "lowest Dice": min(scores), "highest Dice": max(scores), "Spearman": correlation}
 
 

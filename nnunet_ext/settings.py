@@ -101,7 +101,7 @@ def _number(text: str) -> Any:
 
 
 _RATE, _SHARE, _STEPS, _WINDOW = Number(1e-8, 1), Number(0, 1), Integer(0, 10**8), Several(2, Number(-5000, 30000))
-_OPTIMIZER = Choice("adamw", "sgd")
+_OPTIMIZER, _BETA = Choice("adamw", "sgd"), Number(0.01, 0.9999)
 
 _SHARED = {
     "recipe": Setting("default", Choice("default", "paper"), "paper: every default below becomes the paper's"),
@@ -110,7 +110,7 @@ _SHARED = {
     "seed": Setting(0, Integer(0, 2**31 - 1), "seeds the weights, sampling and augmentation"),
     "memory_gb": Setting(8, Number(0.5, 10000), "GPU memory that the planner may fill"),
     "precision": Setting("fast", Choice("fast", "float32"), "fast: bfloat16 where the hardware has it"),
-    "momentum": Setting(0.99, Number(0.01, 0.9999), "Nesterov momentum, with optimizer=sgd"),
+    "momentum": Setting(0.99, _BETA, "Nesterov momentum, with optimizer=sgd"),
     "lr_warmup_steps": Setting(None, _STEPS, "steps over which the learning rate rises"),
     "lr_power": Setting(0.9, Number(0, 10), "exponent of the learning rate's decay"),
     "foreground_share": Setting(0.33, _SHARE, "share of each batch that is sure to hold a structure"),
@@ -123,6 +123,7 @@ SETTINGS: dict[str, dict[str, Setting]] = {
         **_SHARED,
         "batch_size": Setting(None, Integer(1, 4096), "slices in a step, over all GPUs"),
         "optimizer": Setting("adamw", _OPTIMIZER, "the optimiser"),
+        "adam_beta2": Setting(0.999, _BETA, "decay of AdamW's second moment"),
         "learning_rate": Setting(5e-4, _RATE, "peak rate of the adapters and SAM's decoder", paper=3e-3),
         "expert_learning_rate": Setting(3e-3, _RATE, "peak rate of the shape experts and their gate"),
         "weight_decay": Setting(0.1, _SHARE, "weight decay"),
@@ -142,7 +143,8 @@ SETTINGS: dict[str, dict[str, Setting]] = {
         **_SHARED,
         "batch_size": Setting(None, Integer(1, 4096), "patches in a step, over all GPUs", paper=16),
         "optimizer": Setting("adamw", _OPTIMIZER, "the optimiser", paper="sgd"),
-        "learning_rate": Setting(None, _RATE, "peak rate; 0.001 for adamw and 0.01 for sgd"),
+        "adam_beta2": Setting(0.95, _BETA, "decay of AdamW's second moment"),
+        "learning_rate": Setting(None, _RATE, "peak rate; 0.002 for adamw and 0.01 for sgd"),
         "weight_decay": Setting(3e-5, _SHARE, "weight decay"),
         "ct_window": Setting(None, _WINDOW, "lowest and highest Hounsfield value kept", paper=[-325, 325]),
         "augmentation": Setting("light", Choice("none", "light", "strong"), "strong: nnU-Net's own"),

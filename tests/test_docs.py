@@ -11,6 +11,9 @@ import numpy as np
 from documentation import ROOT, code_blocks, commands_in
 from workspace import TINY, dice, ext, read, reorient_file
 
+from nnunet_ext.data.phantoms import phantom
+from nnunet_ext.data.scans import Scan, write_scan
+from nnunet_ext.files import write_json
 from nnunet_ext.planners.base import ExtPlanner
 from nnunet_ext.settings import SETTINGS, parse_assignments
 
@@ -64,6 +67,26 @@ def test_every_example_runs(space, monkeypatch):
         follow(page, monkeypatch)
     for mask in "liver_masks/patient", "hippocampus_masks/patient", "found/patient", "patient_mask", "onnx_mask":
         assert read(f"{mask}.nii.gz").shape == (12, 24, 24)
+
+
+def test_the_examples_of_importing_and_evaluating_run(trained, space, monkeypatch):
+    monkeypatch.chdir(space.root)
+    scan, masks = phantom(0)
+    liver = Scan(masks["liver"].astype(np.uint8), scan.grid)
+    write_scan(Path("RawData/Training/img/img0001.nii.gz"), scan)
+    for folder, value in ("RawData/Training/label", 6), ("LiTS/labelsTs", 2), ("CHAOS/labelsTs", 255):
+        write_scan(Path(folder, "label0001.nii.gz"), replace(liver, voxels=value * liver.voxels))
+    methods = (f"{method}/{site}" for method in ("stock", "first", "second") for site in ("lits", "chaos"))
+    for folder in "Dataset901_Liver/labelsTs", "masks", *methods:
+        write_scan(Path(folder, "label0001.nii.gz"), liver)
+        write_json(Path(folder, "dataset.json"), {"labels": {"background": 0, "liver": 1}})
+    Path("MODEL").mkdir()
+    for name in "plans.json", "dataset.json":
+        Path("MODEL", name).write_text((trained.mose / name).read_text().replace("cancer", "liver_tumour"))
+    for page in "docs/importing.md", "docs/evaluation.md":
+        follow(page, monkeypatch)
+    assert np.array_equal(read(space.raw / "Dataset101_BTCV/labelsTr/0001.nii.gz"), liver.voxels)
+    assert Path("comparison/cases.csv").read_text().count("label0001,liver,1") == 6
 
 
 def test_the_onnx_example_gives_predicts_mask_without_torch(trained, onnx_export, tmp_path, monkeypatch):

@@ -76,6 +76,6 @@ def test_filling_in_on_paper():
     liver, vessel, kidney = Structure("liver", (1, 2), 1), Structure("vessel", (2,), 2), Structure("kidney", (3,), 3)
     labels = np.array([1, 1, 1, 0, 0, 0, 0, 4], np.uint8)
     probabilities = np.array([[0.9, 0.4, 0, 0.9, 0, 0, 0, 0], [0, 0, 0.9, 0, 0.9, 0.6, 0.3, 0.9]], np.float16)
-    prediction = Prediction([vessel, kidney], Scan(labels, None), {}, [], None, {"probabilities": probabilities})
+    prediction = Prediction([vessel, kidney], Scan(labels, None), {}, [], {"probabilities": probabilities})
     # A vessel goes only inside the given liver, a kidney only outside it, and doubt never costs a given label.
     assert _filled(labels, [liver], [vessel, kidney], prediction, 0.75, 4).tolist() == [2, 1, 1, 0, 3, 4, 4, 4]

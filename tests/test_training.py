@@ -290,3 +290,14 @@ def test_training_and_prediction_on_a_gpu(liver, method, tmp_path):
     for name, device in ("gpu", "cuda"), ("cpu", "cpu"):
         assert ext("predict", "-m", model, "-i", images, "-o", tmp_path / name, "--device", device) == 0
         assert dice(*(read(tmp_path / each / "case_000.nii.gz") > 0 for each in (name, "stock"))) > 0.97
+
+
+def test_patches_move_about_a_scan_that_they_cover(liver):
+    liver.plan(1, "DoDRep")
+    (trainer := liver.trainer(1, "DoDRep")).initialize()
+    dataset = trainer.dataset_class(trainer.preprocessed_dataset_folder)
+    loader, corner = trainer.make_loader(dataset, augment=True), {1: np.array([[0, 11, 23, 23]])}
+    for forced in False, True:
+        boxes = np.array([loader.get_bbox((12, 24, 24), forced, corner) for _ in range(200)])
+        offsets = boxes.mean(1)[:, 2] - 12  # of the patch's centre from the scan's
+        assert -3 <= offsets.min() <= -1.5 and 1.5 <= offsets.max() <= 3

@@ -21,13 +21,20 @@ class WholeSliceLoader(nnUNetDataLoader):
         return [index, 0, 0], [index + 1, *self.patch_size[1:]]
 
 
-class InsidePatchLoader(nnUNetDataLoader):
-    """Keeps patches where prediction's tiles can lie. The stock loader lets one centred on an organ leave the scan."""
+class PatchLoader(nnUNetDataLoader):
+    """Puts patches where prediction's tiles can lie, give or take the share `shift` of their size.
+
+    The stock loader lets a patch that is centred on an organ leave the scan, yet never moves any other within a scan
+    that it covers. A network then learns where small scans usually have their organ.
+    """
+
+    shift = 0.0
 
     def get_bbox(self, data_shape: Sequence[int], *args: Any, **kwargs: Any) -> tuple[list[int], list[int]]:
         starts, _ = super().get_bbox(data_shape, *args, **kwargs)
         spare = np.subtract(data_shape, self.final_patch_size)
         starts = np.minimum(starts, np.maximum(spare, -(-spare // 2)) - self.need_to_pad // 2)
+        starts += (self.shift * np.random.uniform(-1, 1, 3) * self.final_patch_size).round().astype(int)
         return starts.tolist(), (starts + self.patch_size).tolist()
 
 

@@ -14,8 +14,9 @@ from nnunet_ext.data.augmentation import LIGHT_ROTATION, LIGHT_SCALING, patch_tr
 from nnunet_ext.losses import SegmentationLoss
 
 from .base import ExtTrainer
-from .batches import InsidePatchLoader
+from .batches import PatchLoader
 
+_SHIFT = 0.1
 _STOCK_ROTATION = (-math.radians(30), math.radians(30))  # where nnU-Net allows 180 degrees, left would become right
 
 
@@ -41,7 +42,7 @@ class DoDRepTrainer(ExtTrainer):
 
         tasks = [self.table.task_of(case) for case in dataset.identifiers]
         sizes = Counter(tasks)
-        return InsidePatchLoader(
+        loader = PatchLoader(
             dataset,
             self.batch_size,
             loaded,
@@ -52,6 +53,8 @@ class DoDRepTrainer(ExtTrainer):
             probabilistic_oversampling=self.probabilistic_oversampling,
             transforms=transforms,
         )
+        loader.shift = 0 if level == "none" else _SHIFT
+        return loader
 
     def batch_loss(self, images: Tensor, labels: Tensor, cases: list[str]) -> tuple[Tensor, Tensor, Tensor]:
         logits = self.network(images, [self.table.task_of(case) for case in cases])

@@ -19,7 +19,7 @@ def make_optimizer(network: nn.Module, settings: Json, rate_of: Callable[[str], 
     decay = settings["weight_decay"]
     if settings["optimizer"] == "sgd":
         return torch.optim.SGD(groups, momentum=settings["momentum"], nesterov=True, weight_decay=decay, fused=True)
-    return torch.optim.AdamW(groups, weight_decay=decay, fused=True)
+    return torch.optim.AdamW(groups, betas=(0.9, settings["adam_beta2"]), weight_decay=decay, fused=True)
 
 
 def rate_factor(step: int, settings: Json) -> float:

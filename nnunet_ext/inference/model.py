@@ -71,8 +71,6 @@ class Prediction:
     volumes_ml: dict[str, float]
     flags: list[str]
     """What lies far outside the training data's range."""
-    agreement: float | None
-    """MoSE: the Dice between SAM's mask and the shape map."""
     extras: dict[str, Array] = field(default_factory=dict)
     """`masks`, `probabilities` and `shape_map`, as the options asked."""
 
@@ -137,7 +135,7 @@ class Model:
         volumes = {structure.name: count * grid.voxel_ml for structure, count in zip(result.structures, result.voxels)}
         flags = range_flags(self.stored.ours["training"], prepared.properties, volumes)
         asked_for = {name: array for name, array in result.extras.items() if getattr(options, name)}
-        return Prediction(result.structures, Scan(result.labels, grid), volumes, flags, result.agreement, asked_for)
+        return Prediction(result.structures, Scan(result.labels, grid), volumes, flags, asked_for)
 
     def select_tasks(self, options: Options) -> list[int]:
         """Raises if `options` ask for what this model cannot do."""

@@ -47,8 +47,6 @@ class Segmentation:
     """In each structure's own mask, which includes what lies inside it."""
     extras: dict[str, Array] = field(default_factory=dict)
     """Those of `masks`, `probabilities` and `shape_map` that were asked for."""
-    agreement: float | None = None
-    """MoSE: the Dice between SAM's foreground and the shape map's."""
 
 
 class Segmenter:
@@ -101,16 +99,13 @@ class Segmenter:
     ) -> Segmentation:
         """`image` and `properties` come from the preprocessor. `on_tiles` hears of each batch of finished tiles."""
         structures, shape = self.structures_of(tasks), properties["shape_after_cropping_and_before_resampling"]
-        count, orientation, overlaps = len(structures), shape.orientation, torch.zeros(2, device=self.device)
+        count, orientation = len(structures), shape.orientation
         exclusive = self.planar and not self.table.overlapping
 
         def checked(slabs: Iterator[Tensor]) -> Iterator[Tensor]:
             for slab in slabs:
                 if not slab.sum().isfinite():
                     raise InputError("The network's output is not finite. Check the scan's values and the checkpoint.")
-                if self.has_shape_map:
-                    sam, prior = (half.amax(0) > 0 for half in slab.chunk(2))
-                    overlaps.add_(torch.stack([2 * (sam & prior).sum(), sam.sum() + prior.sum()]))
                 yield slab if "shape_map" in extras else slab[:count]
 
         full = properties["shape_before_cropping"]
@@ -135,8 +130,7 @@ class Segmenter:
             for name, view in views.items():
                 view[..., start : start + slab.shape[1], :, :] = parts[name].cpu().numpy()
             start += slab.shape[1]
-        agreement = float(overlaps[0] / overlaps[1]) if overlaps[1] else None
-        return Segmentation(structures, arrays.pop("labels"), voxels.tolist(), arrays, agreement)
+        return Segmentation(structures, arrays.pop("labels"), voxels.tolist(), arrays)
 
 
 def _probabilities(logits: Tensor, exclusive: bool) -> Tensor:
