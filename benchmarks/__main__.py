@@ -7,8 +7,8 @@ from . import evaluation, networks, scans
 SECTIONS = {
     "networks": lambda: networks.main(["--compile", "forward"]),
     "real-scans": scans.real_scans,
-    "outside": scans.outside_the_network,
     "long-scans": scans.long_scans,
+    "outside": scans.outside_the_network,
     "formats": scans.formats,
     "exports": scans.exports,
     "precision": scans.precision,

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import SimpleITK as sitk
 import torch
 from nnunetv2.inference.export_prediction import export_prediction_from_logits
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
@@ -160,7 +159,7 @@ def formats() -> None:
     folder.mkdir(parents=True)
     inputs = {ending: folder / f"scan{ending}" for ending in (".nii.gz", ".nii", ".nrrd", ".mha")}
     for file in inputs.values():
-        sitk.WriteImage(sitk.ReadImage(str(CHAOS)), str(file), True)
+        write_scan(file, read_scan(CHAOS))
     for form in "plain", "jpeg", "enhanced":
         write_series(inputs.setdefault(f"DICOM, {form}", folder / form), read_scan(CHAOS), **FORMS[form])
     print_header("78 x 512 x 512 from", "read, s", "same voxels as NIfTI")

@@ -21,7 +21,7 @@ os.environ.update({folder.name: str(folder) for folder in (RAW, PREPROCESSED, RE
 class Cost:
     seconds: float
     peak_gb: float
-    """The largest resident memory of any one process."""
+    """The largest resident memory of any one process, but never less than this one has had."""
 
 
 def run(command: str, *arguments: object) -> Cost:
@@ -65,6 +65,7 @@ def trained(dataset: str, trainer: str, fold: str, settings: list[str], device: 
         f"Plans{digest_of(settings)}",
         PREPROCESSED / dataset / f"{planner.removesuffix('Planner')}Plans.json",
     )
+    plans += "" if fold == "all" else "Folds"  # beside numbered folds, our commands would pass over fold `all`
     model = RESULTS / dataset / f"{trainer}__{plans}__{configuration}"
     if not usual.is_file():
         run("nnUNetv2_plan_and_preprocess", "-d", dataset[7:10], "-pl", planner, "-npfp", 2)

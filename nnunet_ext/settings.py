@@ -101,7 +101,7 @@ def _number(text: str) -> Any:
 
 
 _RATE, _SHARE, _STEPS, _WINDOW = Number(1e-8, 1), Number(0, 1), Integer(0, 10**8), Several(2, Number(-5000, 30000))
-_OPTIMIZER, _BETA = Choice("adamw", "sgd"), Number(0.01, 0.9999)
+_BETA = Number(0.01, 0.9999)
 
 _SHARED = {
     "recipe": Setting("default", Choice("default", "paper"), "paper: every default below becomes the paper's"),
@@ -122,7 +122,7 @@ SETTINGS: dict[str, dict[str, Setting]] = {
     "MoSE": {
         **_SHARED,
         "batch_size": Setting(None, Integer(1, 4096), "slices in a step, over all GPUs"),
-        "optimizer": Setting("adamw", _OPTIMIZER, "the optimiser"),
+        "optimizer": Setting("adamw", Choice("adamw", "sgd"), "the optimiser"),
         "adam_beta2": Setting(0.999, _BETA, "decay of AdamW's second moment"),
         "learning_rate": Setting(5e-4, _RATE, "peak rate of the adapters and SAM's decoder", paper=3e-3),
         "expert_learning_rate": Setting(3e-3, _RATE, "peak rate of the shape experts and their gate"),
@@ -142,9 +142,10 @@ SETTINGS: dict[str, dict[str, Setting]] = {
     "DoDRep": {
         **_SHARED,
         "batch_size": Setting(None, Integer(1, 4096), "patches in a step, over all GPUs", paper=16),
-        "optimizer": Setting("adamw", _OPTIMIZER, "the optimiser", paper="sgd"),
+        "optimizer": Setting("muon", Choice("muon", "adamw", "sgd"), "muon: with AdamW beside it", paper="sgd"),
+        "muon_learning_rate": Setting(0.02, _RATE, "peak rate of the convolution kernels, with optimizer=muon"),
         "adam_beta2": Setting(0.95, _BETA, "decay of AdamW's second moment"),
-        "learning_rate": Setting(None, _RATE, "peak rate; 0.002 for adamw and 0.01 for sgd"),
+        "learning_rate": Setting(None, _RATE, "peak rate; 0.01 for sgd, and else 0.003"),
         "weight_decay": Setting(3e-5, _SHARE, "weight decay"),
         "ct_window": Setting(None, _WINDOW, "lowest and highest Hounsfield value kept", paper=[-325, 325]),
         "augmentation": Setting("light", Choice("none", "light", "strong"), "strong: nnU-Net's own"),

@@ -45,7 +45,7 @@ class DoDRepPlanner(ExtPlanner):
         )
         steps = self.schedule(settings, max(2500, int(_PASSES * patches) // settings["batch_size"]))
         sgd = settings["optimizer"] == "sgd"
-        fill(settings, "learning_rate", 0.01 if sgd else 0.002)
+        fill(settings, "learning_rate", 0.01 if sgd else 0.003)
         fill(settings, "lr_warmup_steps", 0 if sgd else min(250, steps // 20))
         fill(settings, "head_width", max(8, 2 * max(map(len, self.table.tasks.values()))))
         common = {

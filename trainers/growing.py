@@ -30,7 +30,7 @@ from .dodrep import DoDRepTrainer
 
 _FIXED = ["spacing", "patch_size", "first_axis", "ct_window", "mirror", "precision"]
 _FIXED += ["stages", "base_features", "max_features", "head_width"]
-_DEFAULTS = {"learning_rate": 0.003}
+_DEFAULTS = {"optimizer": "adamw"}  # Muon is for kernels whose scale has no effect, and the low-rank factors' has
 
 
 class _NewTaskTrainer(DoDRepTrainer):

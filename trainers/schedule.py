@@ -8,18 +8,22 @@ from torch import nn
 
 from nnunet_ext.files import Json
 
+from .muon import KernelMuon
+
 
 def make_optimizer(network: nn.Module, settings: Json, rate_of: Callable[[str], float]) -> torch.optim.Optimizer:
     """Each group of parameters keeps its `peak_lr`, which `rate_of` gives for a parameter's name."""
-    by_rate = defaultdict(list)
+    by_rule = defaultdict(list)
     for name, parameter in network.named_parameters():
         if parameter.requires_grad:
-            by_rate[rate_of(name)].append(parameter)
-    groups = [{"params": parameters, "lr": rate, "peak_lr": rate} for rate, parameters in by_rate.items()]
-    decay = settings["weight_decay"]
+            muon = settings["optimizer"] == "muon" and parameter.ndim == 5
+            by_rule[settings["muon_learning_rate"] if muon else rate_of(name), muon].append(parameter)
+    groups = [{"params": own, "lr": rate, "peak_lr": rate, "muon": muon} for (rate, muon), own in by_rule.items()]
+    options = {"weight_decay": settings["weight_decay"], "fused": True}
     if settings["optimizer"] == "sgd":
-        return torch.optim.SGD(groups, momentum=settings["momentum"], nesterov=True, weight_decay=decay, fused=True)
-    return torch.optim.AdamW(groups, betas=(0.9, settings["adam_beta2"]), weight_decay=decay, fused=True)
+        return torch.optim.SGD(groups, momentum=settings["momentum"], nesterov=True, **options)
+    kind = KernelMuon if settings["optimizer"] == "muon" else torch.optim.AdamW
+    return kind(groups, betas=(0.9, settings["adam_beta2"]), **options)
 
 
 def rate_factor(step: int, settings: Json) -> float:
