@@ -38,6 +38,7 @@ class StepTrainer(nnUNetTrainer):
     ) -> None:
         super().__init__(plans, configuration, fold, dataset_json, device)
         self.step, self.epoch_losses, self.terminated = 0, list[float](), False
+        self.saved_at = time.monotonic()
 
     def batch_loss(self, images: Tensor, labels: Tensor, cases: list[str]) -> tuple[Tensor, Tensor, Tensor | None]:
         """The loss, and the logits and `structures` that `SegmentationLoss.confusion` takes."""
@@ -50,7 +51,6 @@ class StepTrainer(nnUNetTrainer):
     # Training
 
     def run_training(self) -> None:
-        self.saved_at = time.monotonic()
         # Under -num_gpus, SIGTERM ends the launching process at once, and its end reaches us as SIGINT.
         signals = [signal.SIGTERM, signal.SIGINT] if self.is_ddp else [signal.SIGTERM]
         previous = {number: signal.signal(number, lambda *_: setattr(self, "terminated", True)) for number in signals}
