@@ -44,7 +44,7 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     """`matrix` with its singular values pushed towards one."""
     a, b, c = _POLYNOMIAL
     dtype = torch.bfloat16 if fast_dtype(matrix.device) == torch.bfloat16 else torch.float32
-    x = (matrix / matrix.norm().clamp(min=1e-12)).to(dtype)
+    x: Tensor = (matrix / matrix.norm().clamp(min=1e-12)).to(dtype)
     for _ in range(_ITERATIONS):
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
