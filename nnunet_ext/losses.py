@@ -14,9 +14,13 @@ from torch.distributed.nn.functional import all_reduce
 _SMOOTH = 1e-5
 
 
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def global_sum(tensor: Tensor) -> Tensor:
     """The sum over all processes. Each gets the gradient of all their equal losses, which DDP's averaging undoes."""
-    total: Tensor = all_reduce(tensor) if dist.is_available() and dist.is_initialized() else tensor
+    total: Tensor = all_reduce(tensor) if is_distributed() else tensor
     return total
 
 

@@ -10,12 +10,9 @@ import torch
 import torch.distributed as dist
 
 from nnunet_ext.kernels.hardware import usable_cpus
+from nnunet_ext.losses import is_distributed
 
 _PATIENCE = timedelta(hours=24)  # processes wait while the first preprocesses, or for each other's validation cases
-
-
-def is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()
 
 
 def join_processes(device: torch.device) -> torch.device:

@@ -11,6 +11,7 @@ from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from .. import registry
 from ..data.geometry import Array
+from ..data.masks import mask_of
 from ..data.preprocessing import CanonicalPreprocessor
 from ..data.readers import ScanIO
 from ..data.scans import Scan, from_itk, stack_channels, to_itk
@@ -125,10 +126,10 @@ class Model:
         tasks, extras = self.select_tasks(options), [name for name, asked in wanted.items() if asked]
         result = self.segmenter.segment(prepared.image, prepared.properties, tasks, options.effort, extras, on_tiles)
         if self.rules:
-            cleaned = self.rules.apply(result.labels.copy(), result.structures)
+            cleaned = self.rules.apply(result.labels, result.structures)
             changed = np.nonzero(cleaned != result.labels)
             for mask, structure in zip(result.extras["masks"], result.structures):
-                was, now = (np.isin(labels[changed], structure.values) for labels in (result.labels, cleaned))
+                was, now = (mask_of(labels[changed], structure.values) for labels in (result.labels, cleaned))
                 mask[changed] &= now | ~was
             result.labels, result.voxels = cleaned, [int(np.count_nonzero(mask)) for mask in result.extras["masks"]]
         grid = prepared.scan.grid
