@@ -6,8 +6,20 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any
+
+import torch
 
 SHARED = Path(os.environ.get("NNUNET_EXT_SHARED", Path(__file__).resolve().parents[2] / "shared")).resolve()
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+Scores = dict[str, float]
+"""One row of a table, by column."""
+
+
+def dice(found: Any, expected: Any) -> float:
+    """Of two masks, in percent."""
+    return float(200 * (found & expected).sum() / (found.sum() + expected.sum()))
 
 
 def baselines() -> ModuleType:

@@ -23,10 +23,9 @@ from nnunet_ext.dodrep.network import DoDRepNet
 from nnunet_ext.kernels.hardware import TUNED_CUDA_VARIABLE, fast_dtype
 from nnunet_ext.mose.network import MoSE
 
-from .common import baselines, print_header, print_row
+from .common import DEVICE, baselines, print_header, print_row
 
 GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if GPU else "cpu")
 
 
 @dataclass(frozen=True)

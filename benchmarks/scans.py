@@ -18,21 +18,13 @@ from nnunet_ext.data.scans import read_mask, read_scan, write_scan
 from nnunet_ext.inference.sources import read_one
 from nnunet_ext.inference.tiling import tile_starts
 
-from .accuracy import HIPPOCAMPUS_LENGTH, dice, liver_model
-from .common import print_header, print_row
-from .networks import DEVICE, Job, in_own_process, measure
-from .workspace import DATA, RAW, ROOT, Cost, merged_hippocampus, run, trained
+from . import hippocampus, liver
+from .common import DEVICE, dice, print_header, print_row
+from .mots import SOURCES
+from .networks import Job, in_own_process, measure
+from .workspace import DATA, RAW, ROOT, Cost, run, trained
 
 SCRATCH, CHAOS = ROOT / "scans", DATA / "unseen_chaos" / "imagesTs" / "chaos_01_0000.nii.gz"
-MOTS = {
-    "Liver": ("liver", "liver_tumour"),
-    "Kidney": ("left_kidney", "kidney_tumour"),
-    "HepaticVessel": ("vessel", "liver_tumour"),
-    "Pancreas": ("pancreas", "pancreas_tumour"),
-    "Colon": ("colon_tumour",),
-    "Lung": ("lung_tumour",),
-    "Spleen": ("spleen",),
-}
 
 
 def seconds_of(work: Callable[[], object]) -> float:
@@ -60,11 +52,11 @@ def agreement(first: Path, second: Path) -> str:
 
 
 def mose_model() -> Path:
-    return liver_model("all", [], DEVICE.type)[0]
+    return liver.model("all", [])[0]
 
 
 def dodrep_model() -> Path:
-    return trained(merged_hippocampus(), "DoDRepTrainer", "all", HIPPOCAMPUS_LENGTH, DEVICE.type)[0]
+    return hippocampus.model("all", [])[0]
 
 
 def real_scans() -> None:
@@ -84,12 +76,11 @@ def real_scans() -> None:
 def small_seven_task_model() -> Path:
     """Barely trained: it shows what a scan costs outside the network."""
     if not (RAW / "Dataset910_Seven").exists():
-        for number, (task, parts) in enumerate(MOTS.items(), 911):
-            labels = dict(zip(("organ", "tumour"), parts))
-            write_phantom_dataset(RAW / f"Dataset{number}_{task}", labels, [number], (40, 96, 96), (-170, 230))
+        for number, (task, source) in zip(range(911, 918), SOURCES.items()):
+            write_phantom_dataset(RAW / f"Dataset{number}_{task}", source.parts, [number], (40, 96, 96), (-170, 230))
         run("nnunet-ext", "merge", *range(911, 918), "-o", "Dataset910_Seven")
     settings = "epochs=1 iterations=1 batch_size=1 base_features=4 stages=2 spacing=1.5,0.8,0.8 patch_size=64,128,128"
-    return trained("Dataset910_Seven", "DoDNetTrainer", "all", [*settings.split(), "mirror=none"], DEVICE.type)[0]
+    return trained("Dataset910_Seven", "DoDNetTrainer", "all", [*settings.split(), "mirror=none"])[0]
 
 
 def long_scan(slices: int) -> Path:
@@ -185,8 +176,7 @@ def exports() -> None:
         network, masks, times = exported.segmenter.networks[0], [], []
         for each in model, exported, None:
             if each is None:  # the exported folder's pipeline, around the ONNX files
-                exported.segmenter.has_shape_map = False
-                network.predict = lambda tiles, tasks=None, runners=runners: torch.cat([r(tiles) for r in runners], 1)
+                network.predict = lambda tiles, runners=runners, **_: torch.cat([r(tiles) for r in runners], 1)
             start = time.perf_counter()
             masks.append(np.concatenate([(each or exported).predict(scan).labels.voxels.ravel() for scan in scans]))
             times.append(time.perf_counter() - start)
@@ -206,8 +196,8 @@ def precision() -> None:
 
 def fast_preset() -> None:
     """Five small folds, with a patch small enough that a hippocampus takes many tiles."""
-    settings = [*HIPPOCAMPUS_LENGTH, "base_features=16", "patch_size=24,32,24"]
-    folders = [trained(merged_hippocampus(), "DoDNetTrainer", str(fold), settings, DEVICE.type)[0] for fold in range(5)]
+    settings = ["base_features=16", "patch_size=24,32,24"]
+    folders = [hippocampus.model(str(fold), settings, "DoDNetTrainer")[0] for fold in range(5)]
     model, scans = Model(folders[0]), sorted((DATA / "unseen_hippocampus" / "imagesTs").iterdir())
     print_header("options", "Dice", "seconds", "tiles x folds for 1000 x 512 x 512 at the paper's patch")
     for name, options in ("default", Options()), ("--fast", Options(fast=True)):

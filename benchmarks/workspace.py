@@ -9,12 +9,14 @@ from pathlib import Path
 
 from nnunet_ext.files import digest_of, read_json, write_json
 
-from .common import SHARED
+from .common import DEVICE, SHARED
 
 DATA = SHARED / "data"
 ROOT = Path(os.environ.get("NNUNET_EXT_RUNS", "runs")).resolve()
 RAW, PREPROCESSED, RESULTS = (ROOT / f"nnUNet_{name}" for name in ("raw", "preprocessed", "results"))
 os.environ.update({folder.name: str(folder) for folder in (RAW, PREPROCESSED, RESULTS)})
+os.environ["nnUNet_extTrainer"] = str(Path(__file__).with_name("stock_trainers"))  # noqa: SIM112  (nnU-Net's spelling)
+_METHODS = {"MoSETrainer": ("MoSE", "2d")}
 
 
 @dataclass(frozen=True)
@@ -55,23 +57,35 @@ def merged_hippocampus() -> str:
     return name
 
 
-def trained(dataset: str, trainer: str, fold: str, settings: list[str], device: str) -> tuple[Path, float]:
+def trained(dataset: str, trainer: str, fold: str, settings: list[str]) -> tuple[Path, float]:
     """The folder of a model with these settings, and the seconds it took to train, with the stock commands.
 
-    Each list of settings gets plans of its own, and a finished run is reused.
+    Each list of settings gets plans of its own, and a finished run is reused. A trainer from stock_trainers/ is named
+    with its configuration, as in `StockTrainer:2d`.
     """
-    planner, configuration = ("MoSEPlanner", "2d") if trainer == "MoSETrainer" else ("DoDRepPlanner", "3d_fullres")
-    plans, usual = (
-        f"Plans{digest_of(settings)}",
-        PREPROCESSED / dataset / f"{planner.removesuffix('Planner')}Plans.json",
-    )
-    plans += "" if fold == "all" else "Folds"  # beside numbered folds, our commands would pass over fold `all`
+    trainer, _, stock = trainer.partition(":")
+    method, configuration = ("nnUNet", stock) if stock else _METHODS.get(trainer, ("DoDRep", "3d_fullres"))
+    usual = PREPROCESSED / dataset / f"{method}Plans.json"
+    # Beside numbered folds, our commands would pass over fold `all`.
+    plans = f"Plans{digest_of(settings)}{'' if fold == 'all' else 'Folds'}"
     model = RESULTS / dataset / f"{trainer}__{plans}__{configuration}"
     if not usual.is_file():
-        run("nnUNetv2_plan_and_preprocess", "-d", dataset[7:10], "-pl", planner, "-npfp", 2)
+        options = ("-c", stock, "-np", 1) if stock else ("-pl", f"{method}Planner")
+        run("nnUNetv2_plan_and_preprocess", "-d", dataset[7:10], *options, "-npfp", 1)
     if not (timing := model / f"fold_{fold}" / "seconds.json").is_file():
-        write_json(usual.with_stem(plans), read_json(usual) | {"plans_name": plans})
-        run("nnunet-ext", "configure", dataset, configuration, "-p", plans, *settings)
-        cost = run("nnUNetv2_train", dataset, configuration, fold, "-tr", trainer, "-p", plans, "-device", device)
+        own = read_json(usual) | {"plans_name": plans}
+        if stock:
+            own["configurations"][stock] |= {key: int(value) for key, value in (s.split("=") for s in settings)}
+        write_json(usual.with_stem(plans), own)
+        if not stock:
+            run("nnunet-ext", "configure", dataset, configuration, "-p", plans, *settings)
+        cost = run("nnUNetv2_train", dataset, configuration, fold, "-tr", trainer, "-p", plans, "-device", DEVICE.type)
         write_json(timing, cost.seconds)
     return model, read_json(timing)
+
+
+def stock_masks(model: Path, images: Path) -> tuple[Path, float]:
+    """The masks of fold `all` from the stock command, and its seconds."""
+    output = ROOT / "masks" / model.parent.name / model.name / images.parent.name
+    options = "-f", "all", "-device", DEVICE.type, "-npp", 1, "-nps", 1
+    return output, run("nnUNetv2_predict_from_modelfolder", "-m", model, "-i", images, "-o", output, *options).seconds
