@@ -78,6 +78,22 @@ def test_the_head_is_three_layers_generated_from_the_bottleneck_and_the_task():
     )
 
 
+@torch.no_grad()
+def test_a_new_head_passes_every_feature_on_and_finds_nothing():
+    head, pooled = tiny().head, torch.zeros(1, 16)
+    reduced = torch.cat([torch.zeros(1, 8), -0.5 * torch.eye(8)]).view(1, 1, 1, 9, 8)
+    logits = head(pooled, reduced, 1).flatten()
+    assert torch.allclose(logits, -4 + F.pad(-0.5 * head.output_bias[2, :8], (1, 0)), atol=1e-5)
+
+
+@torch.no_grad()
+def test_the_stem_sees_intensity_and_not_only_edges():
+    stem = tiny().stem
+    inner = stem(torch.ones(1, 1, 3, 3, 3), 0)[0, :, 1, 1, 1]
+    weights = stem.weight.flatten(1)
+    assert torch.allclose(inner, weights.sum(1) / weights.square().mean(1).sqrt(), atol=1e-5) and inner.abs().max() > 1
+
+
 def test_the_default_topology_is_the_papers():
     with torch.device("meta"):
         network = DoDRepNet(task_structures=[[0, 1]] * 7)

@@ -50,6 +50,13 @@ class PlainConv(StandardisedConv):
         return self.weight
 
 
+class StemConv(PlainConv):
+    """The first convolution, which is scaled but keeps its mean. Without one it would see edges and no intensity."""
+
+    def kernel(self, task: int) -> Tensor:
+        return F.rms_norm(self.weight, self.weight.shape[1:], eps=1e-12)
+
+
 class LowRankKernel(nn.Module):
     """A kernel that starts at zero."""
 

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from .blocks import NormReLU
 
+_FIRST_LOGIT = -4  # from a probability of one half, a small tumour's Dice has almost no gradient
+
 
 class DynamicHead(nn.Module):
     """Three 1x1x1 layers, whose weights are a linear function of the pooled bottleneck and the task code.
@@ -23,13 +25,16 @@ class DynamicHead(nn.Module):
         super().__init__()
         self.width, self.first_rows = width, [0, *itertools.accumulate(structure_counts)]
         self.pool_norm, self.norm, self.reduce = NormReLU(bottleneck), NormReLU(channels), nn.Linear(channels, width)
-        hidden, outputs = 2 * width * (width + 1), self.first_rows[-1]
+        hidden, outputs = _open_layers(width), _doubting_layers(self.first_rows[-1], width)
 
-        def table(*shape: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(shape).uniform_(-1, 1) / bottleneck**0.5)
+        def controller(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(*shape, bottleneck).uniform_(-0.1, 0.1) / bottleneck**0.5)
 
-        self.hidden_weight, self.hidden_bias = table(hidden, bottleneck), table(len(structure_counts), hidden)
-        self.output_weight, self.output_bias = table(outputs, width + 1, bottleneck), table(outputs, width + 1)
+        self.hidden_weight, self.hidden_bias = (
+            controller(len(hidden)),
+            nn.Parameter(hidden.repeat(len(structure_counts), 1)),
+        )
+        self.output_weight, self.output_bias = controller(*outputs.shape), nn.Parameter(outputs)
 
     def summarise(self, bottleneck: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
         """What the heads of all tasks read: the pooled bottleneck (B, C) and reduced features (B, D, H, W, N)."""
@@ -45,6 +50,17 @@ class DynamicHead(nn.Module):
         x = reduced.flatten(1, 3).mT
         x = _pointwise(_pointwise(x, hidden[:, 0]).relu(), hidden[:, 1]).relu()
         return _pointwise(x, output).to(pooled.dtype).view(*output.shape[:2], *reduced.shape[1:4])
+
+
+def _open_layers(width: int) -> Tensor:
+    """Two hidden layers that add one and change nothing else, so that no unit of so narrow a head starts dead."""
+    return torch.stack([F.pad(torch.eye(width), (0, 1), value=shift) for shift in (1, 0)]).flatten()
+
+
+def _doubting_layers(count: int, width: int) -> Tensor:
+    """Random output layers (count, N + 1) that give `_FIRST_LOGIT` where the reduced features are zero."""
+    weights = torch.randn(count, width) / width**0.5
+    return torch.cat([weights, _FIRST_LOGIT - weights.sum(1, keepdim=True)], 1)
 
 
 def _pointwise(x: Tensor, layer: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..kernels.upsampling import upsample
 from .blocks import ConvFactory, NormReLU, ResidualBlock
-from .convolutions import MoDEConv, PlainConv
+from .convolutions import MoDEConv, PlainConv, StemConv
 from .head import DynamicHead
 from .multitask import MultiTaskNetwork
 
@@ -41,7 +41,7 @@ class DoDRepNet(MultiTaskNetwork):
         conv: ConvFactory = mode if experts else PlainConv
         widths, bottleneck = list(features_per_stage), features_per_stage[-1]
 
-        self.stem = PlainConv(input_channels, widths[0], kernel_sizes[0])
+        self.stem = StemConv(input_channels, widths[0], kernel_sizes[0])
         self.down = nn.ModuleList(
             ResidualBlock(widths[stage - 1], widths[stage], kernel_sizes[stage], PlainConv, strides[stage])
             for stage in range(1, len(widths))
