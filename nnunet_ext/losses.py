@@ -6,22 +6,12 @@ Axes: B batch, K structures of the data set, M output channels, V voxels.
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.nn.functional import all_reduce
+
+from .kernels.processes import global_sum
 
 _SMOOTH = 1e-5
-
-
-def is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
-
-def global_sum(tensor: Tensor) -> Tensor:
-    """The sum over all processes. Each gets the gradient of all their equal losses, which DDP's averaging undoes."""
-    total: Tensor = all_reduce(tensor) if is_distributed() else tensor
-    return total
 
 
 class SegmentationLoss(nn.Module):
@@ -29,9 +19,13 @@ class SegmentationLoss(nn.Module):
 
     With `softmax`, logits have a background channel first and structure k has the value k + 1. Otherwise each channel
     is a sigmoid.
+
+    Where a batch lacks a structure, plain Dice is 0 whatever is predicted, so inventing the structure is nearly free.
+    There, Dice is smoothed by the structure's entry in `absent_smoothing`: predicting that many voxels costs a half.
     """
 
     covers: Tensor
+    absent_smoothing: Tensor
 
     def __init__(
         self,
@@ -41,12 +35,14 @@ class SegmentationLoss(nn.Module):
         softmax: bool = False,
         dice_weight: float = 1.0,
         entropy_weight: float = 1.0,
+        absent_smoothing: Sequence[float] = (0,),
     ) -> None:
         super().__init__()
         self.softmax, self.dice_weight, self.entropy_weight = softmax, dice_weight, entropy_weight
         self.ignore_label = -1 if ignore_label is None else ignore_label
         values = range(max(self.ignore_label, *map(max, regions)) + 1)
         self.register_buffer("covers", torch.tensor([[value in region for value in values] for region in regions]))
+        self.register_buffer("absent_smoothing", torch.tensor(absent_smoothing, dtype=torch.float32))
 
     def forward(self, logits: Tensor, labels: Tensor, structures: Tensor | None = None) -> Tensor:
         """`logits` (B, M, ...) against `labels` (B, 1, ...).
@@ -70,7 +66,8 @@ class SegmentationLoss(nn.Module):
         entropy, terms = global_sum(torch.stack([entropy, terms.to(entropy.dtype)]))
         sums = [probabilities * targets, probabilities * counted, targets, counted]
         overlap, predicted, expected, voxels = global_sum(self._by_structure(sums, structures))
-        shortfall = (1 - (2 * overlap + _SMOOTH) / (predicted + expected + _SMOOTH)) * (voxels > 0)
+        smooth = _SMOOTH + self.absent_smoothing * (expected == 0)
+        shortfall = (1 - (2 * overlap + smooth) / (predicted + expected + smooth)) * (voxels > 0)
         dice = shortfall.sum() / (voxels > 0).sum().clamp(min=1)
         loss: Tensor = self.dice_weight * dice + self.entropy_weight * entropy / terms.clamp(min=1)
         return loss

@@ -152,6 +152,15 @@ class ExtPlanner(ExperimentPlanner):
         fill(settings, "epochs", min(_MOST_EPOCHS, math.ceil(steps / settings["iterations"])))
         return int(settings["epochs"] * settings["iterations"])
 
+    def volumes_ml(self) -> dict[str, list[float]]:
+        """Of each structure, in each case that labels it."""
+        volumes: dict[str, list[float]] = {structure.name: [] for structure in self.table.structures}
+        for name, case in self.facts.items():
+            for structure in (self.table.structures[index] for index in self.table.labelled_in(name)):
+                voxels = sum(case.voxels.get(str(value), 0) for value in structure.values)
+                volumes[structure.name].append(voxels * math.prod(case.spacing) / 1000)
+        return volumes
+
     def _first_axis(self) -> str:
         """Axial, or the thick axis of anisotropic data, or each scan's own where the data set has no usual one."""
         cases = self.facts.values()
@@ -176,16 +185,11 @@ class ExtPlanner(ExperimentPlanner):
         def span(values: Sequence[float]) -> list[float]:
             return [float(f"{bound:.4g}") for bound in (min(values), max(values))]
 
-        volumes: dict[str, list[float]] = {structure.name: [] for structure in self.table.structures}
-        for name, case in self.facts.items():
-            for structure in (self.table.structures[index] for index in self.table.labelled_in(name)):
-                voxels = sum(case.voxels.get(str(value), 0) for value in structure.values)
-                volumes[structure.name].append(voxels * math.prod(case.spacing) / 1000)
         return {
             "cases": len(self.facts),
             "scan_length_mm": span((self.shapes * self.spacings)[:, 0].tolist()),
             "scan_width_mm": span((self.shapes * self.spacings)[:, 2].tolist()),
-            "volumes_ml": {name: span(each) for name, each in volumes.items() if each},
+            "volumes_ml": {name: span(each) for name, each in self.volumes_ml().items() if each},
         }
 
 

@@ -17,6 +17,7 @@ from .base import ExtPlanner, fill
 _PAPER_PATCH_VOXELS, _PAPER_BATCH, _PAPER_UNIT_HU = 64 * 192 * 192, 16, 325
 _SHORTEST_FEATURE_MAP = 4  # as in nnU-Net
 _PASSES = 250  # how often training sees each voxel, on average
+_PASSES_UNAUGMENTED = 20  # a shorter run does not overfit, and only loses by turning and scaling
 
 
 class DoDRepPlanner(ExtPlanner):
@@ -44,6 +45,8 @@ class DoDRepPlanner(ExtPlanner):
             max(2, min(self._patches_in_memory(settings, patch), _PAPER_BATCH, int(patches // 20))),
         )
         steps = self.schedule(settings, max(2500, int(_PASSES * patches) // settings["batch_size"]))
+        short = steps * settings["batch_size"] < _PASSES_UNAUGMENTED * patches
+        fill(settings, "augmentation", "shifts" if short else "light")
         sgd = settings["optimizer"] == "sgd"
         fill(settings, "learning_rate", 0.01 if sgd else 0.003)
         fill(settings, "lr_warmup_steps", 0 if sgd else min(250, steps // 20))
@@ -59,7 +62,7 @@ class DoDRepPlanner(ExtPlanner):
             "spacing": settings["spacing"],
             "architecture": self.architecture(settings, common | topology),
         }
-        return configuration, {"mirror_axes": self._mirror_axes(settings)}
+        return configuration, {"mirror_axes": self._mirror_axes(settings), "usual_voxels": self._usual_voxels(settings)}
 
     def architecture(self, settings: Json, arguments: Json) -> Json:
         return describe_network("DoDRepNet", **arguments, head_width=settings["head_width"])
@@ -118,6 +121,12 @@ class DoDRepPlanner(ExtPlanner):
         activations = 1.2 * element * feature_map_size(patch, widths, topology["strides"])
         free = 0.9 * settings["memory_gb"] * 2**30 - weights
         return int(max(free // (activations + kernels), (free - kernels * len(self.table.tasks)) // activations))
+
+    def _usual_voxels(self, settings: Json) -> list[int]:
+        """Each structure's median size where it occurs, as far as a patch holds it."""
+        voxel_ml, patch = math.prod(settings["spacing"]) / 1000, math.prod(settings["patch_size"])
+        medians = (np.median([volume for volume in each if volume] or [0]) for each in self.volumes_ml().values())
+        return [min(round(median / voxel_ml), patch) for median in medians]
 
     def _mirror_axes(self, settings: Json) -> list[int]:
         fixed_axes = settings["first_axis"] != "thickest"

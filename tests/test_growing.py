@@ -10,7 +10,7 @@ from nnunet_ext import Model
 from nnunet_ext.data.phantoms import phantom
 from nnunet_ext.data.scans import Scan
 from nnunet_ext.data.tasks import Structure
-from nnunet_ext.inference.completion import _filled
+from nnunet_ext.growing.completion import _filled
 from nnunet_ext.inference.model import Prediction
 
 

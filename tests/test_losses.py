@@ -40,3 +40,12 @@ def test_dice_is_pooled_by_structure_and_not_by_channel():
     logits, labels = torch.tensor([[[9.0, -9.0]], [[9.0, 9.0]]]), torch.tensor([[[1, 0]], [[2, 0]]])
     loss = SegmentationLoss([[1], [2], [3]], entropy_weight=0)
     assert loss(logits, labels, torch.tensor([[0], [1]])).item() == pytest.approx((0 + 1 / 3) / 2, abs=1e-3)
+
+
+@pytest.mark.parametrize("smoothing, expected", [(0, 1), (3, 0.5), (9, 0.25)])
+def test_inventing_an_absent_structure_costs_by_its_size(smoothing, expected):
+    loss = SegmentationLoss([[1]], entropy_weight=0, absent_smoothing=[smoothing])
+    logits, labels = torch.tensor([[[50.0, 50, 50, -50]]]), torch.zeros(1, 1, 4)
+    assert loss(logits, labels).item() == pytest.approx(expected, abs=1e-4)
+    labels[..., 0] = 1  # where it is present, Dice is 2 * 1 / (3 + 1), whatever the smoothing
+    assert loss(logits, labels).item() == pytest.approx(0.5, abs=1e-4)

@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from nnunetv2.experiment_planning.plan_and_preprocess_api import plan_experiments, preprocess
-from workspace import edit_json, ext, reorient_file
+from workspace import edit_json, ext, read, reorient_file
 
 from nnunet_ext import registry
 from nnunet_ext.errors import InputError
@@ -177,3 +177,17 @@ def test_every_default_can_be_typed(method):
         "learning_rate": 0.01,
         "weight_decay": 1e-4,
     }
+
+
+@pytest.mark.parametrize("steps, level", [(49, "shifts"), (50, "light")])
+def test_only_a_run_of_twenty_passes_turns_and_scales(space, steps, level):
+    space.dataset("Dataset001_Liver", LIVER)  # five scans of one patch each
+    assert settings_of(derived("DoDRep", epochs=1, iterations=steps, batch_size=2))["augmentation"] == level
+
+
+def test_the_usual_size_is_in_voxels_of_the_planned_spacing(space):
+    labels = space.dataset("Dataset001_Liver", LIVER) / "labelsTr"
+    median = np.median([np.count_nonzero(read(file)) for file in labels.iterdir()])
+    assert derived("DoDRep")["nnunet_ext"]["usual_voxels"] == [median]
+    finer = registry.find("DoDRepPlanner")(1).derive({"spacing": [10, 15, 15]}, "name")["configurations"]["name"]
+    assert finer["nnunet_ext"]["usual_voxels"] == [2 * median]

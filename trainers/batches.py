@@ -7,18 +7,51 @@ from typing import Any
 
 import numpy as np
 import torch
+from batchgeneratorsv2.transforms.base.basic_transform import BasicTransform
 from nnunetv2.training.dataloading.data_loader import nnUNetDataLoader
+from nnunetv2.utilities.label_handling.label_handling import LabelManager
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from nnunet_ext.data.augmentation import without_structures
 from nnunet_ext.files import Json
 
 
 class WholeSliceLoader(nnUNetDataLoader):
-    """Chooses only the slice. The stock loader would also centre the patch on the organ."""
+    """Chooses only the slice. The stock loader would also centre the patch on the organ.
 
-    def get_bbox(self, *args: Any, **kwargs: Any) -> tuple[list[int], list[int]]:
-        (index, _, _), _ = super().get_bbox(*args, **kwargs)
+    Scans that were cut to their structures teach that every slice holds one. So the share `empty_share` of their
+    random slices imitates what lies beyond: one of the outermost, with its structures painted out.
+    """
+
+    def __init__(
+        self, *args: Any, label_manager: LabelManager, transforms: BasicTransform, empty_share: float, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, label_manager=label_manager, transforms=self._transform, **kwargs)
+        self.ignore_label = label_manager.ignore_label
+        self.augment, self.empty_share, self.beyond = transforms, empty_share, False
+
+    def get_bbox(self, data_shape: Sequence[int], force_fg: bool, class_locations: Json) -> tuple[list[int], list[int]]:
+        (index, _, _), _ = super().get_bbox(data_shape, force_fg, class_locations)
+        ends = [] if force_fg else self._cut_ends(data_shape[0], class_locations)
+        self.beyond = bool(ends) and random.random() < self.empty_share
+        if self.beyond:
+            index = random.choice(ends)
         return [index, 0, 0], [index + 1, *self.patch_size[1:]]
+
+    def _cut_ends(self, slices: int, class_locations: Json) -> list[int]:
+        """The outer tenth of the slices, at each end that a structure reaches. Locations are only a sample."""
+        found = [own[:, 1] for key, own in class_locations.items() if len(own) and key != self.annotated_classes_key]
+        if not found:
+            return []
+        tenth, first, last = slices // 10, min(map(np.min, found)), max(map(np.max, found))
+        lower, upper = range(first, tenth), range(slices - tenth, last + 1)
+        return [*(lower if first <= slices // 40 else []), *(upper if last >= slices - 1 - slices // 40 else [])]
+
+    def _transform(self, image: Tensor, segmentation: Tensor) -> Any:
+        if self.beyond:
+            image, segmentation = without_structures(image, segmentation, self.ignore_label)
+        return self.augment(image=image, segmentation=segmentation)
 
 
 class PatchLoader(nnUNetDataLoader):

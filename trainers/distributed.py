@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from nnunet_ext.kernels.hardware import usable_cpus
-from nnunet_ext.losses import is_distributed
+from nnunet_ext.kernels.processes import is_distributed
 
 _PATIENCE = timedelta(hours=24)  # processes wait while the first preprocesses, or for each other's validation cases
 

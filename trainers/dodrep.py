@@ -11,6 +11,7 @@ from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
 from torch import Tensor
 
 from nnunet_ext.data.augmentation import LIGHT_ROTATION, LIGHT_SCALING, patch_transforms
+from nnunet_ext.files import OUR_KEY
 from nnunet_ext.losses import SegmentationLoss
 
 from .base import ExtTrainer
@@ -24,7 +25,10 @@ class DoDRepTrainer(ExtTrainer):
     planner_name, memory_advice = "DoDRepPlanner", "batch_size, patch_size or memory_gb"
 
     def _build_loss(self) -> SegmentationLoss:
-        return SegmentationLoss([structure.values for structure in self.table.structures], self.table.ignore_label)
+        regions = [structure.values for structure in self.table.structures]
+        usual = self.configuration_manager.configuration[OUR_KEY]["usual_voxels"]
+        smoothing = [self.settings["absent_smoothing"] * voxels for voxels in usual]
+        return SegmentationLoss(regions, self.table.ignore_label, absent_smoothing=smoothing)
 
     def make_loader(self, dataset: nnUNetDatasetBlosc2, augment: bool) -> nnUNetDataLoader:
         """Every task is drawn equally often, however many cases it has."""
@@ -37,7 +41,7 @@ class DoDRepTrainer(ExtTrainer):
         else:
             transforms = patch_transforms(patch, level, mirror_axes or (), in_plane)
         loaded, rotation = list(patch), _STOCK_ROTATION if level == "strong" else LIGHT_ROTATION
-        if level != "none":  # with a margin for turning and scaling
+        if level in ("light", "strong"):  # with a margin for turning and scaling
             loaded[in_plane:] = get_patch_size(patch[in_plane:], *[rotation] * 3, LIGHT_SCALING).tolist()
 
         tasks = [self.table.task_of(case) for case in dataset.identifiers]

@@ -21,8 +21,8 @@ from nnunet_ext.data.sides import has_mirror_twin
 from nnunet_ext.data.tasks import TaskTable
 from nnunet_ext.errors import InputError
 from nnunet_ext.files import OUR_KEY, Json, copy_file, digest_of, new_folder, write_json
+from nnunet_ext.growing.grown import OWN_RANK, TABLES, grown_dataset_json, grown_plans, grown_weights
 from nnunet_ext.inference.cleanup import RULES_FILE
-from nnunet_ext.inference.grown import OWN_RANK, TABLES, grown_dataset_json, grown_plans, grown_weights
 from nnunet_ext.inference.stored import CHECKPOINT, StoredModel
 from nnunet_ext.settings import parse_assignments
 

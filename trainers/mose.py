@@ -40,8 +40,9 @@ class MoSETrainer(ExtTrainer):
             self.batch_size,
             patch,
             patch,
-            self.label_manager,
-            self.oversample_foreground_percent,
+            label_manager=self.label_manager,
+            oversample_foreground_percent=self.oversample_foreground_percent,
+            empty_share=self.settings["empty_share"] if augment else 0,
             probabilistic_oversampling=self.probabilistic_oversampling,
             transforms=slice_transforms(patch[0], self.settings["augmentation"] if augment else "none"),
         )

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from nnunet_ext.checkpoints import read_checkpoint, write_checkpoint
 from nnunet_ext.errors import InputError
 from nnunet_ext.files import Json
-from nnunet_ext.losses import SegmentationLoss, global_sum
+from nnunet_ext.kernels.processes import global_sum
+from nnunet_ext.losses import SegmentationLoss
 
 from .distributed import wait_for_all
 from .schedule import rate_factor

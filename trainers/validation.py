@@ -67,7 +67,7 @@ class Validation:
             (background + len(self.table.structures), *image.shape[1:]), _ABSENT_LOGIT, dtype=torch.half
         )
         logits[:background] = 0
-        slabs = [slab[: len(own)].half().cpu() for slab in self.segmenter.logit_slabs(image, tasks, Effort())]
+        slabs = [slab.half().cpu() for slab in self.segmenter.logit_slabs(image, tasks, Effort())]
         logits[[background + index for index in own]] = torch.cat(slabs, 1)
         return logits
 

@@ -16,7 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from ..data.dataset import RawDataset, new_dataset_folder
-    from ..inference.completion import complete_labels
+    from ..growing.completion import complete_labels
     from ..inference.model import Model
 
     dataset, output = RawDataset.find(arguments.dataset), new_dataset_folder(arguments.output)

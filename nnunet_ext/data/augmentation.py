@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from batchgeneratorsv2.transforms.base.basic_transform import BasicTransform, ImageOnlyTransform
@@ -17,6 +18,7 @@ from batchgeneratorsv2.transforms.utils.compose import ComposeTransforms
 from batchgeneratorsv2.transforms.utils.pseudo2d import Convert2DTo3DTransform, Convert3DTo2DTransform
 from batchgeneratorsv2.transforms.utils.random import RandomTransform
 from batchgeneratorsv2.transforms.utils.remove_label import RemoveLabelTansform
+from scipy import ndimage
 from torch import Tensor
 
 from ..files import Json
@@ -46,6 +48,22 @@ class RandomIntensityCurve(ImageOnlyTransform):
         return heights[knot].lerp(heights[knot + 1], position - knot)
 
 
+def without_structures(image: Tensor, labels: Tensor, ignore_label: int | None) -> tuple[Tensor, Tensor]:
+    """A slice (C, H, W) and its labels (1, H, W), with the surroundings of all structures reflected over them.
+
+    Filling with one value would not do: a network learns to look for that, and nothing else.
+    """
+    structures = (labels > 0) & (labels != (ignore_label or 0))
+    margin = max(1, round(max(labels.shape) / 110))  # covers the blurred outline
+    hole = F.max_pool2d(structures.float(), 2 * margin + 1, 1, margin)[0].numpy() > 0
+    if hole.all():
+        return image, labels
+    nearest = ndimage.distance_transform_edt(hole, return_distances=False, return_indices=True)
+    reflected = np.minimum((2 * nearest - np.indices(hole.shape)).clip(0), np.reshape(hole.shape, (2, 1, 1)) - 1)
+    rows, columns = torch.from_numpy(nearest[:, *reflected]).long()
+    return image[:, rows, columns], labels[:, rows, columns]
+
+
 def slice_transforms(size: int, level: str) -> BasicTransform:
     """For MoSE. A shape dictionary is tied to positions, so slices are never mirrored and only turned a little."""
     transforms = []
@@ -65,7 +83,7 @@ def slice_transforms(size: int, level: str) -> BasicTransform:
 
 
 def patch_transforms(patch: Sequence[int], level: str, mirror_axes: Sequence[int], in_plane: bool) -> BasicTransform:
-    """For DoDRepNet, at level none or light. `in_plane` turns thick slices only within themselves."""
+    """For DoDRepNet, at any level but strong. `in_plane` turns thick slices only within themselves."""
     transforms = []
     if level == "light":
         affine = _affine(patch[in_plane:], LIGHT_SCALING, 0.2)

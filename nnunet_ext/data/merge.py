@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import InputError
-from ..files import FORMAT_VERSION, OUR_KEY, Json, new_folder, write_json
+from ..files import Json, new_folder, write_json
 from ..parallel import map_cases
 from .checks import require_sound
 from .dataset import Case, RawDataset, modalities
@@ -16,7 +16,7 @@ from .joining import join_labels
 from .scans import FILE_ENDINGS, Scan, on_grid, read_mask, read_scan, split_ending, write_scan
 from .splits import FOLDS
 from .survey import Survey, survey
-from .tasks import label_entries, task_name
+from .tasks import derived_dataset_json, task_name
 
 _ENDING = ".nii.gz"
 
@@ -62,14 +62,10 @@ def merge(
         training = Counter(record["task"] for record in records.values() if "held_out" not in record)
         if empty := [task for task in sources if not training[task]]:
             raise InputError(f"Every case of {empty[0]} is held out. Leave some for training.")
-        content = {
-            "channel_names": datasets[0].json["channel_names"],
-            **label_entries(labels.structures, ignore_label),
-            "numTraining": training.total(),
-            "file_ending": _ENDING,
-            OUR_KEY: {"format_version": FORMAT_VERSION, "tasks": labels.tasks, "cases": records},
-        }
-        write_json(folder / "dataset.json", content)
+        content = derived_dataset_json(
+            datasets[0].json, labels.structures, ignore_label, tasks=labels.tasks, cases=records
+        )
+        write_json(folder / "dataset.json", content | {"numTraining": training.total(), "file_ending": _ENDING})
     return RawDataset(output)
 
 

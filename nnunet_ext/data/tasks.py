@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import InputError
-from ..files import OUR_KEY, Json, require_known_format
+from ..files import FORMAT_VERSION, OUR_KEY, Json, require_known_format
 
 MOST_LABEL_VALUES = 254  # masks are stored as bytes
 
@@ -134,3 +134,11 @@ def label_entries(structures: Sequence[Structure], ignore_label: int | None = No
     labels = {"background": 0} | {s.name: list(s.values) if len(s.values) > 1 else s.value for s in structures}
     entries: Json = {"labels": labels | ({} if ignore_label is None else {"ignore": ignore_label})}
     return entries | ({"regions_class_order": [s.value for s in structures]} if has_regions(labels) else {})
+
+
+def derived_dataset_json(
+    source: Json, structures: Sequence[Structure], ignore_label: int | None = None, **ours: object
+) -> Json:
+    """A dataset.json with the channels and file ending of `source`, other labels, and `ours` as our own entries."""
+    kept = {key: source[key] for key in ("channel_names", "file_ending")}
+    return kept | label_entries(structures, ignore_label) | {OUR_KEY: {"format_version": FORMAT_VERSION, **ours}}

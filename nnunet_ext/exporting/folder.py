@@ -13,13 +13,13 @@ from torch import Tensor
 
 from ..architectures import CLASS_NAMES
 from ..checkpoints import write_checkpoint
-from ..data.tasks import TaskTable, label_entries
+from ..data.tasks import TaskTable, derived_dataset_json
 from ..dodrep.fusing import fused_weights
 from ..dodrep.multitask import MultiTaskNetwork
 from ..dodrep.network import DoDRepNet
 from ..dodrep.partial_label import PartialLabelNet
 from ..errors import InputError
-from ..files import FORMAT_VERSION, OUR_KEY, Json, copy_file, file_name, new_folder, write_json
+from ..files import OUR_KEY, Json, copy_file, file_name, new_folder, write_json
 from ..inference.cleanup import RULES_FILE
 from ..inference.stored import CHECKPOINT, StoredModel
 from .card import model_card
@@ -102,12 +102,8 @@ def _dataset_json(source: StoredModel, tasks: list[int]) -> Json:
     kept = [structure for structure in structures if any(structure in own for own in chosen.values())]
     gone = {structure.value for structure in structures} - {structure.value for structure in kept}
     kept = [replace(s, values=tuple(value for value in s.values if value not in gone)) for s in kept]
-    ours = {"format_version": FORMAT_VERSION, "tasks": {task: [s.name for s in own] for task, own in chosen.items()}}
-    return (
-        {key: source.dataset_json[key] for key in ("channel_names", "file_ending")}
-        | label_entries(kept)
-        | {OUR_KEY: ours}
-    )
+    names = {task: [structure.name for structure in own] for task, own in chosen.items()}
+    return derived_dataset_json(source.dataset_json, kept, tasks=names)
 
 
 def _plans(source: StoredModel, table: TaskTable) -> Json:

@@ -68,11 +68,16 @@ class Segmenter:
         return math.prod(map(len, tile_starts(shape, self.configuration.patch_size, effort.step)))
 
     def logit_slabs(
-        self, image: Array, tasks: Sequence[int], effort: Effort, on_tiles: Callable[[int], object] = int
+        self,
+        image: Array,
+        tasks: Sequence[int],
+        effort: Effort,
+        shape_map: bool = False,
+        on_tiles: Callable[[int], object] = int,
     ) -> Iterator[Tensor]:
-        """Slabs of logits on the network's grid: those of `structures_of(tasks)`, then those of any shape map."""
+        """Slabs of logits on the network's grid: those of `structures_of(tasks)`, then those of any `shape_map`."""
         mirror_axes = self.configuration.configuration[OUR_KEY]["mirror_axes"] if effort.mirroring else []
-        arguments = {} if self.planar else {"tasks": tasks}
+        arguments = {"shape_map": shape_map} if self.planar else {"tasks": tasks}
         networks = self.networks[: effort.folds]
         keep_kernels = len(networks) == 1 or len(tasks) * len(networks) <= _MOST_KEPT_KERNEL_SETS
 
@@ -106,7 +111,7 @@ class Segmenter:
             for slab in slabs:
                 if not slab.sum().isfinite():
                     raise InputError("The network's output is not finite. Check the scan's values and the checkpoint.")
-                yield slab if "shape_map" in extras else slab[:count]
+                yield slab
 
         full = properties["shape_before_cropping"]
         arrays = {name: np.zeros((count, *full), bool if name == "masks" else np.float16) for name in extras}
@@ -114,7 +119,7 @@ class Segmenter:
         z, y, x = (slice(*bounds) for bounds in properties["bbox_used_for_cropping"])
         views = {name: orientation.apply(array[..., z, y, x]) for name, array in arrays.items()}
         orders = spline_orders(1, self.configuration.spacing, orientation.permute(properties["spacing"]), self.planar)
-        slabs = checked(self.logit_slabs(image, tasks, effort, on_tiles))
+        slabs = checked(self.logit_slabs(image, tasks, effort, "shape_map" in extras, on_tiles))
         start, voxels = 0, np.zeros(count, np.int64)
         for slab in resample_slabs(slabs, image.shape[1:], orientation.permute(shape), orders):
             logits = slab[:count]

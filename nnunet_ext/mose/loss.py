@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..losses import SegmentationLoss, global_sum
+from ..kernels.processes import global_sum
+from ..losses import SegmentationLoss
 from .network import MoSEOutput
 
 

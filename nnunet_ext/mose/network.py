@@ -66,31 +66,35 @@ class MoSE(TunedNetwork):
         `dense` keeps every code, as the warm-up does.
         """
         if everything:
-            return self._segment(images, dense)
-        return self.replayed(dense, lambda slices: self._segment(slices, dense).masks, images)
+            (masks, *shapes), usage = self._coarse(images, dense)
+            return MoSEOutput(self._with_background(masks), self._with_background(*shapes) if shapes else None, usage)
+        return self.replayed(dense, lambda slices: self._with_background(self._coarse(slices, dense)[0][0]), images)
 
-    def predict(self, images: Tensor) -> Tensor:
-        """SAM's logits without a background channel, then the shape map's if there is one: (B, K or 2 K, S, S)."""
+    def predict(self, images: Tensor, shape_map: bool = False) -> Tensor:
+        """SAM's logits without a background channel (B, K, S, S). With `shape_map`, that map's K channels follow."""
 
-        def both(slices: Tensor) -> Tensor:
-            outputs = self._segment(slices, dense=False)[:2]
-            return torch.cat([logits[:, int(self.background) :] for logits in outputs if logits is not None], 1)
+        def logits(slices: Tensor) -> Tensor:
+            return _enlarged(torch.cat(self._coarse(slices, dense=False)[0][: 1 + shape_map], 1))
 
-        return self.replayed("both", both, images)
+        return self.replayed(("predict", shape_map), logits, images)
 
-    def _segment(self, images: Tensor, dense: bool) -> MoSEOutput:
+    def _coarse(self, images: Tensor, dense: bool) -> tuple[list[Tensor], Tensor | None]:
+        """SAM's logits and any shape map's, at a quarter of the slice's size, and the experts' usage."""
         dtype = self.compute_dtype(images)
         with torch.autocast(images.device.type, dtype, enabled=dtype != images.dtype, cache_enabled=False):
             embeddings = self.encoder((self.to_rgb(images) - self.mean) / self.deviation)
             if self.experts is None:
-                return MoSEOutput(self._enlarge(self.decoder(embeddings, None)), None, None)
+                return [self.decoder(embeddings, None)], None
             shapes, usage = self.experts(embeddings, dense)
-            masks = self.decoder(embeddings, shapes.sigmoid())
-            return MoSEOutput(self._enlarge(masks), self._enlarge(shapes), usage / self.experts.side**2)
+            return [self.decoder(embeddings, shapes.sigmoid()), shapes], usage / self.experts.side**2
 
-    def _enlarge(self, logits: Tensor) -> Tensor:
-        logits = F.interpolate(logits.contiguous(), scale_factor=4, mode="bilinear")
+    def _with_background(self, coarse: Tensor) -> Tensor:
+        logits = _enlarged(coarse)
         return F.pad(logits, (0, 0, 0, 0, 1, 0)) if self.background else logits
+
+
+def _enlarged(logits: Tensor) -> Tensor:
+    return F.interpolate(logits.contiguous(), scale_factor=4, mode="bilinear")
 
 
 def _channel_mixer(channels: int) -> nn.Module:

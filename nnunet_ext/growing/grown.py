@@ -7,10 +7,10 @@ from torch import Tensor
 
 from ..architectures import CLASS_NAMES
 from ..data.dataset import RawDataset, modalities
-from ..data.tasks import MOST_LABEL_VALUES, Structure, TaskTable, label_entries
+from ..data.tasks import MOST_LABEL_VALUES, Structure, TaskTable, derived_dataset_json
 from ..errors import InputError
-from ..files import FORMAT_VERSION, OUR_KEY, Json
-from .stored import StoredModel
+from ..files import OUR_KEY, Json
+from ..inference.stored import StoredModel
 
 OWN_RANK = 16
 TABLES = ".gates", "head.hidden_bias", "head.output_weight", "head.output_bias"
@@ -46,9 +46,8 @@ def grown_dataset_json(old: StoredModel, dataset: RawDataset) -> Json:
             f"The labels of {dataset.name} clash with the model's or exceed {MOST_LABEL_VALUES}. Rename or drop some."
         )
     tasks = {name: [old.table.structures[index].name for index in own] for name, own in old.table.tasks.items()}
-    ours = {"format_version": FORMAT_VERSION, "tasks": tasks | {task: [structure.name for structure in added]}}
-    kept = {key: old.dataset_json[key] for key in ("channel_names", "file_ending")}
-    return kept | label_entries([*old.table.structures, *added]) | {OUR_KEY: ours}
+    tasks[task] = [structure.name for structure in added]
+    return derived_dataset_json(old.dataset_json, [*old.table.structures, *added], tasks=tasks)
 
 
 def grown_weights(old: StoredModel, weights: dict[str, Tensor], learned: dict[str, Tensor]) -> dict[str, Tensor]:

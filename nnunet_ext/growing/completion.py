@@ -13,10 +13,10 @@ from ..data.masks import mask_of
 from ..data.scans import Scan, on_grid, read_mask, read_scan, write_scan
 from ..data.splits import FOLDS, make_splits
 from ..data.survey import survey
-from ..data.tasks import Structure, label_entries
+from ..data.tasks import Structure, derived_dataset_json
 from ..errors import InputError
-from ..files import FORMAT_VERSION, OUR_KEY, Json, copy_file, new_folder, write_json
-from .model import Model, Options, Prediction
+from ..files import Json, copy_file, new_folder, write_json
+from ..inference.model import Model, Options, Prediction
 
 
 def complete_labels(model: Model, dataset: RawDataset, output: Path, confidence: float) -> None:
@@ -48,9 +48,8 @@ def complete_labels(model: Model, dataset: RawDataset, output: Path, confidence:
             for channel, file in enumerate(case.images):
                 copy_file(file, folder / "imagesTr" / f"{case.name}_{channel:04d}{dataset.file_ending}")
             records[case.name] = {"source_dataset": dataset.name, "model_labelled": [s.name for s in missing]}
-        content = {key: dataset.json[key] for key in ("channel_names", "file_ending")} | {"numTraining": len(records)}
-        ours = {"format_version": FORMAT_VERSION, "cases": records}
-        write_json(folder / "dataset.json", content | label_entries(table.structures, ignore) | {OUR_KEY: ours})
+        content = derived_dataset_json(dataset.json, table.structures, ignore, cases=records)
+        write_json(folder / "dataset.json", content | {"numTraining": len(records)})
         scan_of_case = {name: case.scan for name, case in facts.items()}
         if len(set(scan_of_case.values())) >= FOLDS:  # nnU-Net's own would part one scan's copies
             write_json(folder / "splits_final.json", dataset.own_splits() or make_splits(scan_of_case, table))

@@ -1,0 +1,1 @@
+"""Partial labels that grow: one more task for a model, and the missing labels for a data set."""
