@@ -11,7 +11,7 @@ _CASES_PER_TASK, _FIRST, _MERGED = 40, 800, "Dataset899_Many"
 
 
 def main() -> None:
-    print_header("tasks", "cases of 48 x 96 x 96", "merge, s", "plan, s", "peak GB")
+    print_header("tasks", "cases of 48 x 96 x 96", "merge, s", "plan, s")
     for tasks in 5, 15, 30:
         for task in range(tasks):
             if not (folder := RAW / f"Dataset{_FIRST + task}_Task{task}").exists():
@@ -21,4 +21,4 @@ def main() -> None:
             shutil.rmtree(parent / _MERGED, ignore_errors=True)
         merge = run("nnunet-ext", "merge", *range(_FIRST, _FIRST + tasks), "-o", _MERGED)
         plan = run("nnUNetv2_plan_experiment", "-d", _MERGED[7:10], "-pl", "DoDRepPlanner")
-        print_row([tasks, tasks * _CASES_PER_TASK, merge.seconds, plan.seconds, max(merge.peak_gb, plan.peak_gb)])
+        print_row([tasks, tasks * _CASES_PER_TASK, merge.seconds, plan.seconds])

@@ -31,9 +31,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     from ..data.dataset import new_dataset_folder
-    from ..data.import_patterns import find_cases
-    from ..data.importing import import_dataset, values_found
     from ..evaluation.legends import parse_label
+    from ..importing.patterns import find_cases
+    from ..importing.transfer import import_dataset, values_found
 
     scopes, labels = zip(*map(parse_label, arguments.label))
     if any(scopes):

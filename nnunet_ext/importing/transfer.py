@@ -9,17 +9,17 @@ from typing import Literal
 
 import numpy as np
 
+from ..data.dataset import Case, RawDataset
+from ..data.geometry import Array
+from ..data.normalization import is_hounsfield
+from ..data.scans import Scan, on_grid, split_ending, write_scan
+from ..data.tasks import Structure
 from ..errors import InputError
 from ..files import new_folder, write_json
 from ..parallel import map_cases
 from ..tables import write_csv
-from .dataset import Case, RawDataset
-from .geometry import Array
-from .import_labels import relabelling
-from .import_sources import Source, read_image, read_mask_file, read_slice_masks
-from .normalization import is_hounsfield
-from .scans import Scan, on_grid, split_ending, write_scan
-from .tasks import Structure
+from .labels import relabelling
+from .sources import Source, read_image, read_mask_file, read_slice_masks
 
 Mismatch = Literal["refuse", "exclude", "use-image"]
 """What to do with a mask whose header disagrees with its image's."""

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from ..data.dataset import Case
 from ..errors import InputError
-from .dataset import Case
 
 _CASE = "{case}"
 

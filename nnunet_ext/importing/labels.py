@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..data.geometry import Array
+from ..data.tasks import MOST_LABEL_VALUES, Structure, label_entries
 from ..errors import InputError
 from ..files import Json
-from .geometry import Array
-from .tasks import MOST_LABEL_VALUES, Structure, label_entries
 
 _MOST_SOURCE_VALUES = 2**16  # what read_mask allows
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ..data.geometry import Array
+from ..data.nifti import BlankHeaderError
+from ..data.scans import Scan, read_mask, read_scan, split_ending
 from ..dicom.series import Series, find_series
 from ..dicom.stacks import parallel_stacks, volumes_of
 from ..errors import InputError
-from .geometry import Array
-from .nifti import BlankHeaderError
-from .scans import Scan, read_mask, read_scan, split_ending
 
 
 @dataclass(frozen=True)

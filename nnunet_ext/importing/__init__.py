@@ -1,0 +1,1 @@
+"""From downloads and clinic folders to an nnU-Net data set."""
