@@ -9,7 +9,7 @@ from nnunet_ext.evaluation.metrics import score
 from nnunet_ext.files import read_json, write_json
 
 from .common import Scores
-from .workspace import DATA, RAW, ROOT, merged_hippocampus, run, shared_dataset, stock_masks, trained
+from .workspace import DATA, RAW, ROOT, run, shared_dataset, stock_masks, trained
 
 LENGTH = ["epochs=6", "iterations=100", "batch_size=2"]
 HALF_LENGTH = ["epochs=3", "iterations=100", "batch_size=2"]  # what each of two tasks gets of LENGTH
@@ -17,8 +17,15 @@ UNSEEN = DATA / "unseen_hippocampus"
 SOURCES = "Dataset902_Anterior", "Dataset903_Posterior"
 
 
+def merged() -> str:
+    name = "Dataset904_Hippocampus"
+    if not (RAW / name).exists():
+        run("nnunet-ext", "merge", *map(shared_dataset, SOURCES), "-o", name)
+    return name
+
+
 def model(fold: str, settings: list[str], trainer: str = "DoDRepTrainer") -> tuple[Path, float]:
-    return trained(merged_hippocampus(), trainer, fold, [*LENGTH, *settings])
+    return trained(merged(), trainer, fold, [*LENGTH, *settings])
 
 
 def scored(*models: tuple[Path, float]) -> Scores:
@@ -46,8 +53,8 @@ def unseen(settings: list[str], trainer: str = "DoDRepTrainer") -> Scores:
     return scored(model("all", settings, trainer))
 
 
-def validation(settings: list[str], trainer: str = "DoDRepTrainer") -> Scores:
-    summary = read_json(model("0", settings, trainer)[0] / "fold_0" / "validation" / "summary.json")
+def validation(settings: list[str]) -> Scores:
+    summary = read_json(model("0", settings)[0] / "fold_0" / "validation" / "summary.json")
     rows = {"anterior": summary["mean"]["1"], "posterior": summary["mean"]["2"], "mean": summary["foreground_mean"]}
     return {name: 100 * row["Dice"] for name, row in rows.items()}
 
@@ -78,5 +85,5 @@ def grown() -> Scores:
 def completed() -> Scores:
     """The training time is the stock model's alone."""
     if not (RAW / (name := "Dataset905_Complete")).exists():
-        run("nnunet-ext", "complete-labels", "-m", model("all", [])[0], "-d", merged_hippocampus(), "-o", name)
+        run("nnunet-ext", "complete-labels", "-m", model("all", [])[0], "-d", merged(), "-o", name)
     return scored(trained(name, "QuickStockTrainer:3d_fullres", "all", LENGTH))

@@ -40,6 +40,13 @@ SOURCES = {
     "Spleen": Source({"spleen": "spleen"}, 5, (-120, 140), 13, 36),
     "Lungs": Source({"left_lung": "left_lung", "right_lung": "right_lung"}, 6, (40, 260), 11, 40),
 }
+_PART_OF = {
+    name: part
+    for task, source in SOURCES.items()
+    for label, part in source.parts.items()
+    for name in (label, f"{task}_{label}")
+} | {"liver_tumour": "liver_tumour"}
+"""The phantom's part behind each name in the merged data set, the joined one included."""
 _RELATIONS = (
     "--join liver_tumour=Liver/cancer,HepaticVessel/Tumour --nest liver=liver_tumour,Vessel --nest kidney=tumor "
     "--nest pancreas=Pancreas/cancer --nest right_lung=Lung/cancer"
@@ -61,17 +68,6 @@ def _merged() -> str:
     return _MERGED
 
 
-def _part_of(structure: str) -> str:
-    """The phantom's part behind a name in the merged data set."""
-    names = {
-        f"{prefix}{label}": part
-        for t, s in SOURCES.items()
-        for label, part in s.parts.items()
-        for prefix in ("", f"{t}_")
-    }
-    return names.get(structure, structure)
-
-
 def main() -> None:
     model, data = trained(_merged(), "DoDRepTrainer", "all", _SETTINGS.split())[0], RAW / _MERGED
     shutil.rmtree(folder := ROOT / "mots", ignore_errors=True)
@@ -83,7 +79,7 @@ def main() -> None:
         scores[row["structure"]].append(100 * float(row["dice"]))
     for number, (task, source) in enumerate(SOURCES.items(), _FIRST):
         scan, truth = phantom(100 * number, *source.grid(0))
-        for structure in (structure for structure in scores if not truth[_part_of(structure)].any()):
+        for structure in (structure for structure in scores if not truth[_PART_OF[structure]].any()):
             mask = read_mask(folder / "masks" / "structures" / f"{task}_case_{100 * number}" / f"{structure}.nii.gz")
             invented_ml[structure].append(np.count_nonzero(mask.voxels) * scan.grid.voxel_ml)
     print_header("structure", "Dice on its own task", "other scans without it", "most mL found in one")

@@ -25,7 +25,7 @@ from nnunet_ext.mose.network import MoSE
 
 from .common import DEVICE, baselines, print_header, print_row
 
-GPU = torch.cuda.is_available()
+GPU = DEVICE.type == "cuda"
 
 
 @dataclass(frozen=True)

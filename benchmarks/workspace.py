@@ -50,13 +50,6 @@ def shared_dataset(name: str) -> str:
     return name
 
 
-def merged_hippocampus() -> str:
-    name = "Dataset904_Hippocampus"
-    if not (RAW / name).exists():
-        run("nnunet-ext", "merge", *map(shared_dataset, ("Dataset902_Anterior", "Dataset903_Posterior")), "-o", name)
-    return name
-
-
 def trained(dataset: str, trainer: str, fold: str, settings: list[str]) -> tuple[Path, float]:
     """The folder of a model with these settings, and the seconds it took to train, with the stock commands.
 

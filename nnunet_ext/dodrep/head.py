@@ -30,10 +30,8 @@ class DynamicHead(nn.Module):
         def controller(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(*shape, bottleneck).uniform_(-0.1, 0.1) / bottleneck**0.5)
 
-        self.hidden_weight, self.hidden_bias = (
-            controller(len(hidden)),
-            nn.Parameter(hidden.repeat(len(structure_counts), 1)),
-        )
+        self.hidden_weight = controller(len(hidden))
+        self.hidden_bias = nn.Parameter(hidden.repeat(len(structure_counts), 1))
         self.output_weight, self.output_bias = controller(*outputs.shape), nn.Parameter(outputs)
 
     def summarise(self, bottleneck: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
