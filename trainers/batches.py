@@ -33,9 +33,10 @@ class WholeSliceLoader(nnUNetDataLoader):
 
     def get_bbox(self, data_shape: Sequence[int], force_fg: bool, class_locations: Json) -> tuple[list[int], list[int]]:
         (index, _, _), _ = super().get_bbox(data_shape, force_fg, class_locations)
-        ends = [] if force_fg else self._cut_ends(data_shape[0], class_locations)
-        self.beyond = bool(ends) and random.random() < self.empty_share
-        if self.beyond:
+        imitate = not force_fg and random.random() < self.empty_share
+        ends = self._cut_ends(data_shape[0], class_locations) if imitate else []
+        self.beyond = bool(ends)  # nnU-Net's loader passes nothing from here to the transform, which it calls next
+        if ends:
             index = random.choice(ends)
         return [index, 0, 0], [index + 1, *self.patch_size[1:]]
 
@@ -61,7 +62,9 @@ class PatchLoader(nnUNetDataLoader):
     that it covers. A network then learns where small scans usually have their organ.
     """
 
-    shift = 0.0
+    def __init__(self, *args: Any, shift: float, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.shift = shift
 
     def get_bbox(self, data_shape: Sequence[int], *args: Any, **kwargs: Any) -> tuple[list[int], list[int]]:
         starts, _ = super().get_bbox(data_shape, *args, **kwargs)

@@ -46,7 +46,7 @@ class DoDRepTrainer(ExtTrainer):
 
         tasks = [self.table.task_of(case) for case in dataset.identifiers]
         sizes = Counter(tasks)
-        loader = PatchLoader(
+        return PatchLoader(
             dataset,
             self.batch_size,
             loaded,
@@ -56,9 +56,8 @@ class DoDRepTrainer(ExtTrainer):
             sampling_probabilities=[1 / (len(sizes) * sizes[task]) for task in tasks],
             probabilistic_oversampling=self.probabilistic_oversampling,
             transforms=transforms,
+            shift=0 if level == "none" else _SHIFT,
         )
-        loader.shift = 0 if level == "none" else _SHIFT
-        return loader
 
     def batch_loss(self, images: Tensor, labels: Tensor, cases: list[str]) -> tuple[Tensor, Tensor, Tensor]:
         logits = self.network(images, [self.table.task_of(case) for case in cases])

@@ -67,8 +67,8 @@ class MoSE(TunedNetwork):
         """
         if everything:
             (masks, *shapes), usage = self._coarse(images, dense)
-            return MoSEOutput(self._with_background(masks), self._with_background(*shapes) if shapes else None, usage)
-        return self.replayed(dense, lambda slices: self._with_background(self._coarse(slices, dense)[0][0]), images)
+            return MoSEOutput(self._full_logits(masks), self._full_logits(*shapes) if shapes else None, usage)
+        return self.replayed(dense, lambda slices: self._full_logits(self._coarse(slices, dense)[0][0]), images)
 
     def predict(self, images: Tensor, shape_map: bool = False) -> Tensor:
         """SAM's logits without a background channel (B, K, S, S). With `shape_map`, that map's K channels follow."""
@@ -88,7 +88,8 @@ class MoSE(TunedNetwork):
             shapes, usage = self.experts(embeddings, dense)
             return [self.decoder(embeddings, shapes.sigmoid()), shapes], usage / self.experts.side**2
 
-    def _with_background(self, coarse: Tensor) -> Tensor:
+    def _full_logits(self, coarse: Tensor) -> Tensor:
+        """At the slice's size, and with any background channel."""
         logits = _enlarged(coarse)
         return F.pad(logits, (0, 0, 0, 0, 1, 0)) if self.background else logits
 
