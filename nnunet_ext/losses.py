@@ -22,10 +22,14 @@ class SegmentationLoss(nn.Module):
 
     Where a batch lacks a structure, plain Dice is 0 whatever is predicted, so inventing the structure is nearly free.
     There, Dice is smoothed by the structure's entry in `absent_smoothing`: predicting that many voxels costs a half.
+
+    Dice's gradient grows as a structure shrinks, so a sliver of one structure can drown all others. A structure's Dice
+    counts half where it fills its entry in `sliver_shares` of the batch, and less below that.
     """
 
     covers: Tensor
     absent_smoothing: Tensor
+    sliver_shares: Tensor
 
     def __init__(
         self,
@@ -36,6 +40,7 @@ class SegmentationLoss(nn.Module):
         dice_weight: float = 1.0,
         entropy_weight: float = 1.0,
         absent_smoothing: Sequence[float] = (0,),
+        sliver_shares: Sequence[float] = (0,),
     ) -> None:
         super().__init__()
         self.softmax, self.dice_weight, self.entropy_weight = softmax, dice_weight, entropy_weight
@@ -43,6 +48,7 @@ class SegmentationLoss(nn.Module):
         values = range(max(self.ignore_label, *map(max, regions)) + 1)
         self.register_buffer("covers", torch.tensor([[value in region for value in values] for region in regions]))
         self.register_buffer("absent_smoothing", torch.tensor(absent_smoothing, dtype=torch.float32))
+        self.register_buffer("sliver_shares", torch.tensor(sliver_shares, dtype=torch.float32))
 
     def forward(self, logits: Tensor, labels: Tensor, structures: Tensor | None = None) -> Tensor:
         """`logits` (B, M, ...) against `labels` (B, 1, ...).
@@ -67,8 +73,9 @@ class SegmentationLoss(nn.Module):
         sums = [probabilities * targets, probabilities * counted, targets, counted]
         overlap, predicted, expected, voxels = global_sum(self._by_structure(sums, structures))
         smooth = _SMOOTH + self.absent_smoothing * (expected == 0)
-        shortfall = (1 - (2 * overlap + smooth) / (predicted + expected + smooth)) * (voxels > 0)
-        dice = shortfall.sum() / (voxels > 0).sum().clamp(min=1)
+        shortfall = 1 - (2 * overlap + smooth) / (predicted + expected + smooth)
+        weights = (voxels > 0) * (expected + _SMOOTH) / (expected + _SMOOTH + self.sliver_shares * voxels)
+        dice = (F.normalize(weights, p=1, dim=0) * shortfall).sum()
         loss: Tensor = self.dice_weight * dice + self.entropy_weight * entropy / terms.clamp(min=1)
         return loss
 

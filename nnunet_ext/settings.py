@@ -102,6 +102,7 @@ def _number(text: str) -> Any:
 
 _RATE, _SHARE, _STEPS, _WINDOW = Number(1e-8, 1), Number(0, 1), Integer(0, 10**8), Several(2, Number(-5000, 30000))
 _BETA = Number(0.01, 0.9999)
+_AVERAGED = "last share of the steps, over which the final weights are averaged"
 
 _SHARED = {
     "recipe": Setting("default", Choice("default", "paper"), "paper: every default below becomes the paper's"),
@@ -123,13 +124,15 @@ SETTINGS: dict[str, dict[str, Setting]] = {
         **_SHARED,
         "batch_size": Setting(None, Integer(1, 4096), "slices in a step, over all GPUs"),
         "optimizer": Setting("adamw", Choice("adamw", "sgd"), "the optimiser"),
-        "adam_beta2": Setting(0.999, _BETA, "decay of AdamW's second moment"),
+        "adam_beta2": Setting(0.95, _BETA, "decay of AdamW's second moment", paper=0.999),
+        "averaged_share": Setting(0.25, _SHARE, _AVERAGED, paper=0),
         "learning_rate": Setting(5e-4, _RATE, "peak rate of the adapters and SAM's decoder", paper=3e-3),
         "expert_learning_rate": Setting(3e-3, _RATE, "peak rate of the shape experts and their gate"),
         "weight_decay": Setting(0.1, _SHARE, "weight decay"),
         "ct_window": Setting(None, _WINDOW, "lowest and highest Hounsfield value kept", paper=[-200, 400]),
         "augmentation": Setting("strong", Choice("none", "light", "strong"), "strong: imitates other sites", "light"),
         "empty_share": Setting(0.3, _SHARE, "share of a cut scan's random slices that imitate those beyond it", 0),
+        "strays": Setting("remove", Choice("remove", "keep"), "small pieces apart from a one-piece organ", "keep"),
         "sam_model": Setting("vit_b", Choice("vit_b", "vit_l", "vit_h", "tiny"), "SAM's size"),
         "sam_weights": Setting("download", Text(), "download, a file or folder, or random"),
         "slice_size": Setting(None, Integer(32, 1024, 16), "side to which slices are resized", paper=384),
@@ -137,6 +140,7 @@ SETTINGS: dict[str, dict[str, Setting]] = {
         "experts": Setting(1024, Integer(0, 8192), "shape experts, n; 0 leaves SAM with adapters only"),
         "top_k": Setting(None, Integer(1, 8192), "experts kept at each pixel, k; n gives the dense dictionary"),
         "dice_weight": Setting(0.8, _SHARE, "lambda: Dice's share of each segmentation loss"),
+        "sliver_size": Setting(2, Number(0, 1000), "area at which Dice counts half, in a structure's mean areas", 0),
         "penalty_weight": Setting(0.01, Number(0, 100), "beta: weight of the L1 and balance terms"),
         "warmup_steps": Setting(None, _STEPS, "steps with the L1 penalty and no top-k"),
     },
@@ -146,6 +150,7 @@ SETTINGS: dict[str, dict[str, Setting]] = {
         "optimizer": Setting("muon", Choice("muon", "adamw", "sgd"), "muon: with AdamW beside it", paper="sgd"),
         "muon_learning_rate": Setting(0.02, _RATE, "peak rate of the convolution kernels, with optimizer=muon"),
         "adam_beta2": Setting(0.95, _BETA, "decay of AdamW's second moment"),
+        "averaged_share": Setting(0, _SHARE, _AVERAGED),
         "learning_rate": Setting(None, _RATE, "peak rate; 0.01 for sgd, and else 0.003"),
         "weight_decay": Setting(3e-5, _SHARE, "weight decay"),
         "ct_window": Setting(None, _WINDOW, "lowest and highest Hounsfield value kept", paper=[-325, 325]),

@@ -121,7 +121,7 @@ class ExtPlanner(ExperimentPlanner):
             "image_reader_writer": type(reader_for(self.raw.json)).__name__,
             "transpose_forward": [0, 1, 2],
             "transpose_backward": [0, 1, 2],
-            "configurations": {name: configuration | preprocessing | {"batch_dice": True, OUR_KEY: ours}},
+            "configurations": {name: preprocessing | configuration | {"batch_dice": True, OUR_KEY: ours}},
             "experiment_planner_used": type(self).__name__,
             "label_manager": self.label_manager(),
             "foreground_intensity_properties_per_channel": inputs["intensities"],

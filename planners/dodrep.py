@@ -122,11 +122,11 @@ class DoDRepPlanner(ExtPlanner):
         free = 0.9 * settings["memory_gb"] * 2**30 - weights
         return int(max(free // (activations + kernels), (free - kernels * len(self.table.tasks)) // activations))
 
-    def _usual_voxels(self, settings: Json) -> list[int]:
+    def _usual_voxels(self, settings: Json) -> dict[str, int]:
         """Each structure's median size where it occurs, as far as a patch holds it."""
         voxel_ml, patch = math.prod(settings["spacing"]) / 1000, math.prod(settings["patch_size"])
-        medians = (np.median([volume for volume in each if volume] or [0]) for each in self.volumes_ml().values())
-        return [min(round(median / voxel_ml), patch) for median in medians]
+        medians = {name: np.median([ml for ml in each if ml] or [0]) for name, each in self.volumes_ml().items()}
+        return {name: min(round(median / voxel_ml), patch) for name, median in medians.items()}
 
     def _mirror_axes(self, settings: Json) -> list[int]:
         fixed_axes = settings["first_axis"] != "thickest"

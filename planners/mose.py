@@ -14,6 +14,8 @@ from .base import ExtPlanner, fill
 
 _PAPER_SLICE_SIZE, _PAPER_WINDOW, _PAPER_PASSES, _PAPER_WARMUP = 384, (-200, 400), 150, 500
 _SMALLEST_SLICE, _LARGEST_BATCH = 96, 32
+_FEWEST_CASES, _LEAST_SOLIDITY, _SIZE_RANGE = 5, 0.05, 5
+_OUTLIERS = 2  # percent of the cases, at either end
 
 
 class MoSEPlanner(ExtPlanner):
@@ -35,7 +37,7 @@ class MoSEPlanner(ExtPlanner):
         fill(settings, "batch_size", max(2, min(self._slices_in_memory(settings), _LARGEST_BATCH, slices // 20)))
         steps = self.schedule(settings, max(1000, _PAPER_PASSES * slices // settings["batch_size"]))
         fill(settings, "warmup_steps", min(_PAPER_WARMUP, steps // 5))
-        fill(settings, "lr_warmup_steps", min(250, steps // 5))
+        fill(settings, "lr_warmup_steps", min(250, steps // (5 if settings["recipe"] == "paper" else 12)))
         settings["sam_weights"] = Path(settings["sam_weights"]).name  # plans travel with the model; paths stay here
 
         size = settings["slice_size"]
@@ -53,7 +55,35 @@ class MoSEPlanner(ExtPlanner):
             "spacing": (np.median(self.shapes * self.spacings, 0)[1:] / size).round(6).tolist(),
             "architecture": network,
         }
-        return configuration, {"mirror_axes": []}
+        if one_piece := self._one_piece() if settings["strays"] == "remove" else []:
+            structures = [[s.name, list(s.values), s.value] for s in table.structures]
+            configuration |= {
+                "resampling_fn_probabilities": "resample_logits_without_strays",
+                "resampling_fn_probabilities_kwargs": {
+                    "planar": True,
+                    "structures": structures,
+                    "one_piece": one_piece,
+                },
+            }
+        return configuration, {"mirror_axes": [], "mean_shares": self._mean_shares()}
+
+    def _one_piece(self) -> list[str]:
+        """The structures whose small, separate pieces are surely wrong: single, solid organs of a steady size.
+
+        A lesion varies in size and may have satellites. A thin organ is often predicted with gaps.
+        """
+        names, volumes, structures = [], self.volumes_ml(), self.table.structures
+        for structure in (s for s in structures if not any(other.contains(s) for other in structures)):
+            solidity = np.percentile([case.solidity.get(structure.name, 0) for case in self.facts.values()], _OUTLIERS)
+            small, large = np.percentile(volumes[structure.name], (_OUTLIERS, 100 - _OUTLIERS))
+            if len(self.facts) >= _FEWEST_CASES and solidity >= _LEAST_SOLIDITY and large <= _SIZE_RANGE * small:
+                names.append(structure.name)
+        return names
+
+    def _mean_shares(self) -> dict[str, float]:
+        """How much of a scan each structure fills."""
+        scans_ml = (self.shapes * self.spacings).prod(1) / 1000
+        return {name: float(f"{np.mean(each / scans_ml):.4g}") for name, each in self.volumes_ml().items()}
 
     def _slices_in_memory(self, settings: Json) -> int:
         sam, tokens = SAM_SIZES[settings["sam_model"]], (settings["slice_size"] // PIXELS_PER_TOKEN) ** 2

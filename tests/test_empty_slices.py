@@ -1,5 +1,8 @@
 """Slices that imitate what lies beyond a scan that was cut to its structures."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 
@@ -21,17 +24,26 @@ def test_no_voxel_of_a_structure_is_left():
         assert not image.any() and not left.any()
 
 
-@pytest.mark.parametrize("span_mm, cut", [((0, 70), True), ((-100, 170), False)])
-def test_only_scans_that_end_within_a_structure_get_them(space, span_mm, cut):
-    space.dataset("Dataset001_Liver", {"liver": "liver"}, range(2), (20, 24, 24), span_mm=span_mm)
-    space.plan(1, "MoSE", "empty_share=1 augmentation=none")
+def liver_areas(space, settings, span_mm, augment=True):
+    """Of 200 random slices, and of 200 that are sure to hold liver."""
+    space.dataset("Dataset001_Liver", {"liver": "liver"}, [0], (20, 24, 24), span_mm=span_mm)
+    space.plan(1, "MoSE", f"augmentation=none {settings}")
     (trainer := space.trainer(1, "MoSE")).initialize()
-    dataset = trainer.dataset_class(trainer.preprocessed_dataset_folder)
+    loader = trainer.make_loader(dataset := trainer.dataset_class(trainer.preprocessed_dataset_folder), augment)
+    random.seed(0), np.random.seed(0)
+    areas = torch.stack([loader.generate_train_batch()["target"].flatten(1).sum(1) for _ in range(200)])
+    return *areas.T.numpy(), (dataset.load_case("case_000")[1][0] > 0).sum((1, 2))
 
-    def with_liver(augment):
-        loader = trainer.make_loader(dataset, augment)
-        return torch.stack([loader.generate_train_batch()["target"].flatten(1).any(1) for _ in range(30)]).sum(0)
 
-    at_random, forced = with_liver(augment=True)
-    assert forced == 30 and (at_random == 0) == cut
-    assert (with_liver(augment=False)[0] == 30) == cut
+@pytest.mark.parametrize("augment, empty", [(True, 0.6), (False, 0)])
+def test_a_scan_that_ends_within_a_structure_gets_them_in_training(space, augment, empty):
+    at_random, forced, areas = liver_areas(space, "empty_share=1", (0, 70), augment)
+    assert forced.all() and np.mean(at_random == 0) == pytest.approx(empty, abs=0.1 * augment)
+    assert (set(at_random) == {0, *areas[:2], *areas[-2:]}) == augment
+
+
+def test_a_longer_scan_gets_none_and_its_large_slices_are_not_favoured(space):
+    at_random, forced, areas = liver_areas(space, "empty_share=1", (-100, 170))
+    assert set(at_random) == set(areas) and np.mean(at_random == 0) == pytest.approx(np.mean(areas == 0), abs=0.1)
+    by_slice, by_area = areas[areas > 0].mean(), np.average(areas, weights=areas)
+    assert abs(forced.mean() - by_slice) < (by_area - by_slice) / 2

@@ -49,3 +49,12 @@ def test_inventing_an_absent_structure_costs_by_its_size(smoothing, expected):
     assert loss(logits, labels).item() == pytest.approx(expected, abs=1e-4)
     labels[..., 0] = 1  # where it is present, Dice is 2 * 1 / (3 + 1), whatever the smoothing
     assert loss(logits, labels).item() == pytest.approx(0.5, abs=1e-4)
+
+
+@pytest.mark.parametrize("shares, expected", [((0, 0), 1 / 2), ((1 / 2, 3 / 8), 1 / 3)])
+def test_a_sliver_counts_less(shares, expected):
+    """The first structure fills half and is found, so its weight is 1/2. The second fills an eighth and is missed."""
+    labels = torch.tensor([[[1, 1, 1, 1, 2, 0, 0, 0]]])
+    logits = torch.cat([100.0 * (labels == 1), torch.zeros(1, 1, 8)], 1) - 50
+    loss = SegmentationLoss([[1], [2]], entropy_weight=0, sliver_shares=shares)
+    assert loss(logits, labels).item() == pytest.approx(expected, abs=1e-4)

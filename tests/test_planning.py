@@ -188,6 +188,6 @@ def test_only_a_run_of_twenty_passes_turns_and_scales(space, steps, level):
 def test_the_usual_size_is_in_voxels_of_the_planned_spacing(space):
     labels = space.dataset("Dataset001_Liver", LIVER) / "labelsTr"
     median = np.median([np.count_nonzero(read(file)) for file in labels.iterdir()])
-    assert derived("DoDRep")["nnunet_ext"]["usual_voxels"] == [median]
+    assert derived("DoDRep")["nnunet_ext"]["usual_voxels"] == {"liver": median}
     finer = registry.find("DoDRepPlanner")(1).derive({"spacing": [10, 15, 15]}, "name")["configurations"]["name"]
-    assert finer["nnunet_ext"]["usual_voxels"] == [2 * median]
+    assert finer["nnunet_ext"]["usual_voxels"] == {"liver": 2 * median}

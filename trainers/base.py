@@ -20,6 +20,7 @@ from nnunet_ext.errors import InputError
 from nnunet_ext.files import OUR_KEY, Json, digest_of, read_json
 from nnunet_ext.inference.segmenter import Segmenter
 
+from .averaging import TailAverage
 from .batches import batches
 from .distributed import join_processes, own_cpus, wait_for_all
 from .planning import RunPlanner
@@ -113,6 +114,8 @@ class ExtTrainer(StepTrainer):
         if self.is_ddp:
             self.network = DistributedDataParallel(self.network, broadcast_buffers=False)
         self.optimizer = make_optimizer(self.model, self.settings, self.learning_rate_of)
+        steps = self.num_epochs * self.settings["iterations"]
+        self.average = TailAverage(self.model.parameters(), steps, self.settings["averaged_share"])
         half = self.model.compute_dtype(torch.empty(0, device=self.device)) == torch.float16
         self.grad_scaler = torch.GradScaler(self.device.type, enabled=half)
         self.loss = self._build_loss().to(self.device)

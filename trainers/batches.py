@@ -14,14 +14,18 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from nnunet_ext.data.augmentation import without_structures
+from nnunet_ext.data.geometry import Array
 from nnunet_ext.files import Json
+
+_PAINTED_OUT = 0.6
 
 
 class WholeSliceLoader(nnUNetDataLoader):
-    """Chooses only the slice. The stock loader would also centre the patch on the organ.
+    """Chooses only the slice. The stock loader would also centre the patch on the organ, and favour its large slices.
 
     Scans that were cut to their structures teach that every slice holds one. So the share `empty_share` of their
-    random slices imitates what lies beyond: one of the outermost, with its structures painted out.
+    random slices is one of the outermost, and most of those imitate what lies beyond, with their structures painted
+    out. The rest stay as they are, or the network would learn to leave a structure's ends empty too.
     """
 
     def __init__(
@@ -32,10 +36,12 @@ class WholeSliceLoader(nnUNetDataLoader):
         self.augment, self.empty_share, self.beyond = transforms, empty_share, False
 
     def get_bbox(self, data_shape: Sequence[int], force_fg: bool, class_locations: Json) -> tuple[list[int], list[int]]:
-        (index, _, _), _ = super().get_bbox(data_shape, force_fg, class_locations)
+        one_a_slice = {key: _first_in_each_slice(own) for key, own in class_locations.items()}
+        (index, _, _), _ = super().get_bbox(data_shape, force_fg, one_a_slice)
         imitate = not force_fg and random.random() < self.empty_share
-        ends = self._cut_ends(data_shape[0], class_locations) if imitate else []
-        self.beyond = bool(ends)  # nnU-Net's loader passes nothing from here to the transform, which it calls next
+        ends = self._cut_ends(data_shape[0], one_a_slice) if imitate else []
+        # nnU-Net's loader passes nothing from here to the transform, which it calls next.
+        self.beyond = bool(ends) and random.random() < _PAINTED_OUT
         if ends:
             index = random.choice(ends)
         return [index, 0, 0], [index + 1, *self.patch_size[1:]]
@@ -53,6 +59,11 @@ class WholeSliceLoader(nnUNetDataLoader):
         if self.beyond:
             image, segmentation = without_structures(image, segmentation, self.ignore_label)
         return self.augment(image=image, segmentation=segmentation)
+
+
+def _first_in_each_slice(locations: Array) -> Array:
+    """Of nnU-Net's `locations`, whose rows are channel, slice, row and column."""
+    return locations[np.unique(locations[:, 1], return_index=True)[1]] if len(locations) else locations
 
 
 class PatchLoader(nnUNetDataLoader):

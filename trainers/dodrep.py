@@ -27,7 +27,7 @@ class DoDRepTrainer(ExtTrainer):
     def _build_loss(self) -> SegmentationLoss:
         regions = [structure.values for structure in self.table.structures]
         usual = self.configuration_manager.configuration[OUR_KEY]["usual_voxels"]
-        smoothing = [self.settings["absent_smoothing"] * voxels for voxels in usual]
+        smoothing = [self.settings["absent_smoothing"] * usual[structure.name] for structure in self.table.structures]
         return SegmentationLoss(regions, self.table.ignore_label, absent_smoothing=smoothing)
 
     def make_loader(self, dataset: nnUNetDatasetBlosc2, augment: bool) -> nnUNetDataLoader:

@@ -5,6 +5,7 @@ from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
 from torch import Tensor
 
 from nnunet_ext.data.augmentation import slice_transforms
+from nnunet_ext.files import OUR_KEY
 from nnunet_ext.losses import SegmentationLoss
 from nnunet_ext.mose.loss import mose_loss
 from nnunet_ext.mose.weights import load_sam, locate_weights
@@ -28,9 +29,14 @@ class MoSETrainer(ExtTrainer):
 
     def _build_loss(self) -> SegmentationLoss:
         regions, share = [structure.values for structure in self.table.structures], self.settings["dice_weight"]
-        softmax = not self.table.overlapping
+        mean_shares = self.configuration_manager.configuration[OUR_KEY]["mean_shares"]
         return SegmentationLoss(
-            regions, self.table.ignore_label, softmax=softmax, dice_weight=share, entropy_weight=1 - share
+            regions,
+            self.table.ignore_label,
+            softmax=not self.table.overlapping,
+            dice_weight=share,
+            entropy_weight=1 - share,
+            sliver_shares=[self.settings["sliver_size"] * mean_shares[s.name] for s in self.table.structures],
         )
 
     def make_loader(self, dataset: nnUNetDatasetBlosc2, augment: bool) -> nnUNetDataLoader:

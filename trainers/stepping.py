@@ -17,6 +17,7 @@ from nnunet_ext.files import Json
 from nnunet_ext.kernels.processes import global_sum
 from nnunet_ext.losses import SegmentationLoss
 
+from .averaging import TailAverage
 from .distributed import wait_for_all
 from .schedule import rate_factor
 
@@ -30,6 +31,7 @@ class StepTrainer(nnUNetTrainer):
 
     memory_advice: ClassVar[str]
     loss: SegmentationLoss
+    average: TailAverage
     network: Any
     current_epoch: int
     _best_ema: float | None
@@ -94,6 +96,7 @@ class StepTrainer(nnUNetTrainer):
         self.grad_scaler.step(self.optimizer)
         self.grad_scaler.update()
         self.step += 1
+        self.average.update(self.step)
         self.epoch_losses.append(value)
         self._save_if_due()
         return {"loss": value}
@@ -149,6 +152,7 @@ class StepTrainer(nnUNetTrainer):
         state = {
             "optimizer_state": self.optimizer.state_dict(),
             "grad_scaler_state": self.grad_scaler.state_dict(),
+            "mean_weights": self.average.means,
             "logging": self.logger.get_checkpoint(),
             "_best_ema": self._best_ema,
             "current_epoch": done,
@@ -167,6 +171,7 @@ class StepTrainer(nnUNetTrainer):
         self.optimizer.load_state_dict(checkpoint["optimizer_state"])
         if checkpoint["grad_scaler_state"]:
             self.grad_scaler.load_state_dict(checkpoint["grad_scaler_state"])
+        self.average.means = checkpoint["mean_weights"]
         self.logger.load_checkpoint(checkpoint["logging"])
         self._best_ema, self.current_epoch = checkpoint["_best_ema"], checkpoint["current_epoch"]
         self.step, self.epoch_losses = checkpoint["step"], checkpoint["epoch_losses"]

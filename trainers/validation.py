@@ -11,14 +11,13 @@ from nnunetv2.inference.export_prediction import export_prediction_from_logits
 from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
+from nnunet_ext.data.assembly import ABSENT_LOGIT
 from nnunet_ext.data.geometry import Array
 from nnunet_ext.data.masks import mask_of
 from nnunet_ext.data.readers import read_labels
 from nnunet_ext.files import Json, read_json, staged, write_json
 from nnunet_ext.inference.segmenter import Effort, Segmenter
 from nnunet_ext.parallel import map_cases
-
-_ABSENT_LOGIT = -30.0
 
 
 class Validation:
@@ -63,9 +62,7 @@ class Validation:
         """The channels that nnU-Net expects, with other tasks' structures absent."""
         own = sorted(self.table.labelled_in(case))
         background = int(self.segmenter.planar and not self.table.overlapping)
-        logits = torch.full(
-            (background + len(self.table.structures), *image.shape[1:]), _ABSENT_LOGIT, dtype=torch.half
-        )
+        logits = torch.full((background + len(self.table.structures), *image.shape[1:]), ABSENT_LOGIT, dtype=torch.half)
         logits[:background] = 0
         slabs = [slab.half().cpu() for slab in self.segmenter.logit_slabs(image, tasks, Effort())]
         logits[[background + index for index in own]] = torch.cat(slabs, 1)

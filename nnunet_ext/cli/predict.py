@@ -21,6 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--ct-offset", type=float, metavar="N", help="what water reads, for CT not in Hounsfield units")
     parser.add_argument("--part", type=_part, default=(1, 1), metavar="I/N", help="this job's share, from 1/N to N/N")
     parser.add_argument("--dry-run", action="store_true", help="list what would be done")
+    parser.add_argument("--keep-strays", action="store_true", help="keep small pieces apart from a one-piece organ")
     speed = parser.add_argument_group("speed")
     speed.add_argument("--fast", action="store_true", help="the first fold only, no mirroring, and a step of 0.9")
     speed.add_argument("--no-mirroring", action="store_true", help="do not average over mirrored scans")
@@ -46,7 +47,8 @@ def run(arguments: Namespace) -> int:
         tqdm.write(f"{source.origin}: {outcome}".encode(errors="replace").decode())
 
     model = Model(arguments.model, arguments.folds, arguments.device)
-    options = Options(arguments.task, arguments.fast, not arguments.no_mirroring, arguments.step, arguments.ct_offset)
+    effort = arguments.fast, not arguments.no_mirroring, arguments.step
+    options = Options(arguments.task, *effort, arguments.ct_offset, keep_strays=arguments.keep_strays)
     wanted = Wanted(**{field.name: getattr(arguments, field.name) for field in fields(Wanted)})
     batch = Batch(model, arguments.input, arguments.output, options, wanted, arguments.part)
     for source in batch.skipped:

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from .tasks import Structure
 
+ABSENT_LOGIT = -30.0
+
 
 def label_map(logits: Tensor, structures: Sequence[Structure]) -> Tensor:
     """Logits (K, ...) -> label values (...). An inner structure beats the one around it, else the more confident."""

@@ -1,8 +1,9 @@
-"""Cutting binary masks out of label maps quickly."""
+"""Cutting binary masks out of label maps quickly, and masks into their pieces."""
 
 from collections.abc import Sequence
 
 import numpy as np
+from scipy import ndimage
 
 from .geometry import Array
 
@@ -20,3 +21,23 @@ def bounding_box(*arrays: Array) -> tuple[slice, ...]:
         used = np.flatnonzero(np.any([array[tuple(box)].any(others) for array in arrays], axis=0))
         box.append(slice(int(used[0]), int(used[-1]) + 1) if used.size else slice(0, 0))
     return tuple(box)
+
+
+class Pieces:
+    """The connected parts of a `mask` that is not empty. Voxels that share a face, an edge or a corner are connected.
+
+    `numbers` holds each voxel's piece within the mask's `box`. Piece 0 is the background, and has no size.
+    """
+
+    def __init__(self, mask: Array) -> None:
+        self.shape, self.box = mask.shape, bounding_box(mask)
+        self.numbers = ndimage.label(mask[self.box], np.ones((3,) * mask.ndim))[0]
+        self.sizes = np.bincount(self.numbers[mask[self.box]])
+
+    def at_edge(self) -> Array:
+        """For each piece, whether it reaches a face of the array."""
+        reaching = np.zeros(len(self.sizes), bool)
+        for axis, (side, length) in enumerate(zip(self.box, self.shape)):
+            for face in [0] * (side.start == 0) + [-1] * (side.stop == length):
+                reaching[self.numbers.take(face, axis)] = True
+        return reaching

@@ -6,18 +6,22 @@ from pathlib import Path
 
 import numpy as np
 from nnunetv2.imageio.base_reader_writer import BaseReaderWriter
+from scipy import ndimage
 
 from ..errors import InputError
 from ..files import FORMAT_VERSION, Json, digest_of, read_json, write_json
 from ..parallel import map_cases
 from .dataset import Case, RawDataset
 from .geometry import Array, Orientation, canonical_orientation
+from .masks import Pieces, bounding_box, mask_of
 from .normalization import is_hounsfield, thinned
 from .preprocessing import nonzero_box
 from .readers import direction_of, read_labels, reader_for
+from .tasks import MOST_LABEL_VALUES, Structure
 
 OFF_CENTRE = 0.15
 """The `leftness` beyond which a structure is on one side."""
+_WHOLE = 0.99  # of a structure that counts as one piece; drawn masks have specks
 
 
 @dataclass
@@ -38,6 +42,8 @@ class CaseFacts:
     """For each label value that occurs, other than 0."""
     leftness: dict[str, float] = field(default_factory=dict)
     """Each label value's centre, from -1 at the patient's right edge of the image to 1 at the left."""
+    solidity: dict[str, float] = field(default_factory=dict)
+    """For each structure that is one piece: how much it fills of a cube as long as itself."""
     scan: str = ""
     """A hash of the image's voxels, equal for copies of one scan."""
     content: str = ""
@@ -57,12 +63,11 @@ def survey(dataset: RawDataset, cache: Path | None = None) -> Survey:
 
     def entry_of(case: Case) -> Json:
         files = [file.stat() for file in (*case.images, case.label) if file.is_file()]
-        stamp = digest_of(
-            [type(reader).__name__, dataset.channels, *((file.st_size, file.st_mtime_ns) for file in files)]
-        )
+        declared = type(reader).__name__, dataset.channels, dataset.json["labels"]
+        stamp = digest_of([*declared, *((file.st_size, file.st_mtime_ns) for file in files)])
         if (old := known.get(case.name)) and old["stamp"] == stamp and not old["facts"]["error"]:
             return dict(old)
-        return {"stamp": stamp, "facts": asdict(_examine(reader, case, len(dataset.channels)))}
+        return {"stamp": stamp, "facts": asdict(_examine(reader, case, dataset))}
 
     entries = dict(zip((case.name for case in dataset.cases), map_cases(entry_of, dataset.cases, "Reading cases")))
     if cache is not None and entries != known:
@@ -70,7 +75,7 @@ def survey(dataset: RawDataset, cache: Path | None = None) -> Survey:
     return {name: CaseFacts(**entry["facts"]) for name, entry in entries.items()}
 
 
-def _examine(reader: BaseReaderWriter, case: Case, channels: int) -> CaseFacts:
+def _examine(reader: BaseReaderWriter, case: Case, dataset: RawDataset) -> CaseFacts:
     try:
         image, properties = reader.read_images(list(map(str, case.images)))
         labels = read_labels(reader, case.label, case.images[0], properties)
@@ -78,7 +83,7 @@ def _examine(reader: BaseReaderWriter, case: Case, channels: int) -> CaseFacts:
         return CaseFacts(error=str(error))
     except (OSError, RuntimeError, ValueError) as error:  # from one of nnU-Net's readers
         return CaseFacts(error=f"{case.images[0]} or its mask cannot be read ({error}). Export them again.")
-    if len(image) != channels:
+    if len(image) != (channels := len(dataset.channels)):
         return CaseFacts(error=f"{case.images[0]} has {len(image)} channels of the {channels} declared. Add the files.")
     if labels.shape[1:] != image.shape[1:]:
         return CaseFacts(error=f"{case.label} has shape {labels.shape[1:]}, its image {image.shape[1:]}. Resample it.")
@@ -86,10 +91,11 @@ def _examine(reader: BaseReaderWriter, case: Case, channels: int) -> CaseFacts:
     orientation = Orientation() if direction is None else canonical_orientation(direction)
     image, labels = (np.ascontiguousarray(orientation.apply(array)) for array in (image, labels[0]))
     scan, (voxels, leftness) = _hash(image), _label_statistics(labels)
+    spacing = [float(f"{length:.6g}") for length in orientation.permute(properties["spacing"])]
     return CaseFacts(
         shape=list(labels.shape),
         cropped_shape=[side.stop - side.start for side in nonzero_box(image)],
-        spacing=[float(f"{length:.6g}") for length in orientation.permute(properties["spacing"])],
+        spacing=spacing,
         oriented=direction is not None,
         at_origin=grid is not None and not grid.affine[:3, 3].any(),
         intensities=[
@@ -98,11 +104,25 @@ def _examine(reader: BaseReaderWriter, case: Case, channels: int) -> CaseFacts:
         hounsfield=[is_hounsfield(channel) for channel in image],
         voxels=voxels,
         leftness=leftness,
+        solidity=_solidity(labels, dataset.table.structures, spacing),
         scan=scan,
         content=digest_of(
             [scan, _hash(labels), list(map(float, properties["spacing"])), grid and grid.affine.tolist()]
         ),
     )
+
+
+def _solidity(labels: Array, structures: list[Structure], spacing: list[float]) -> dict[str, float]:
+    boxes, solidity = dict(enumerate(ndimage.find_objects(labels, MOST_LABEL_VALUES), 1)), {}
+    for structure in structures:
+        if own := [box for value in structure.values if (box := boxes.get(value))]:
+            box = tuple(slice(min(s.start for s in sides), max(s.stop for s in sides)) for sides in zip(*own))
+            pieces = Pieces(mask_of(labels[box], structure.values))
+            if (size := pieces.sizes.max()) >= _WHOLE * pieces.sizes.sum():
+                main = bounding_box(pieces.numbers == pieces.sizes.argmax())
+                length = max((side.stop - side.start) * step for side, step in zip(main, spacing))
+                solidity[structure.name] = round(float(size * np.prod(spacing) / length**3), 4)
+    return solidity
 
 
 def _hash(array: Array) -> str:

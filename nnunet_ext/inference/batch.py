@@ -31,7 +31,7 @@ class Batch:
         self.options = replace(options, masks=masks, probabilities=wanted.probabilities, shape_map=wanted.shape_map)
         stored, tasks = model.stored, model.select_tasks(self.options)
         weights = [checkpoint_digest(stored.checkpoint_file(fold)) for fold in stored.folds]
-        effort = asdict(options.effort), tasks, options.ct_offset, asdict(wanted)
+        effort = asdict(options.effort), tasks, options.ct_offset, options.keep_strays, asdict(wanted)
         job = digest_of([stored.plans, stored.dataset_json, weights, asdict(model.rules), effort])
         self.output = OutputFolder(output, job, wanted, model.segmenter.structures_of(tasks))
 

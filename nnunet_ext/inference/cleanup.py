@@ -1,14 +1,13 @@
-"""Clean-up rules for label maps, stored with a model. Voxels that share a face, an edge or a corner are connected."""
+"""Clean-up rules for label maps, stored with a model."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from scipy import ndimage
 
 from ..data.geometry import Array
-from ..data.masks import bounding_box, mask_of
+from ..data.masks import Pieces, bounding_box, mask_of
 from ..data.tasks import Structure
 from ..errors import InputError
 from ..files import FORMAT_VERSION, read_json, require_known_format, write_json
@@ -93,22 +92,17 @@ def _value_around(structure: Structure, structures: Sequence[Structure]) -> int:
     return around[0].value if around else 0
 
 
-def _components(mask: Array) -> Array:
-    return np.asarray(ndimage.label(mask, np.ones((3,) * mask.ndim))[0])
-
-
 def _keep_largest(labels: Array, values: Sequence[int], count: int, fill: int) -> None:
     if (mask := mask_of(labels, values)).any():
-        box = bounding_box(mask)
-        components = _components(mask[box])
-        sizes = np.bincount(components[mask[box]])
-        largest = np.argsort(-sizes, kind="stable")[:count]
-        labels[box][mask[box] & ~np.isin(components, largest)] = fill
+        pieces = Pieces(mask)
+        largest = np.argsort(-pieces.sizes, kind="stable")[:count]
+        labels[pieces.box][~np.isin(pieces.numbers, [0, *largest])] = fill
 
 
 def _clip(labels: Array, inner: Structure, outer: Structure, fill: int) -> None:
     if (mask := mask_of(labels, inner.values)).any():
         box = tuple(slice(max(side.start - 1, 0), side.stop + 1) for side in bounding_box(mask))
         tissue = mask_of(labels[box], outer.values) & ~mask[box]
-        components = _components(mask[box] | tissue)
-        labels[box][mask[box] & ~np.isin(components, np.unique(components[tissue]))] = fill
+        pieces = Pieces(mask[box] | tissue)
+        adjoining = np.unique(pieces.numbers[tissue[pieces.box]])
+        labels[box][pieces.box][~np.isin(pieces.numbers, [0, *adjoining])] = fill

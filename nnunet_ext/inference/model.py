@@ -44,6 +44,8 @@ class Options:
     masks: bool = False
     probabilities: bool = False
     shape_map: bool = False
+    keep_strays: bool = False
+    """Keep the small pieces that MoSE would remove from a one-piece organ."""
 
     @property
     def effort(self) -> Effort:
@@ -124,7 +126,9 @@ class Model:
             "shape_map": options.shape_map,
         }
         tasks, extras = self.select_tasks(options), [name for name, asked in wanted.items() if asked]
-        result = self.segmenter.segment(prepared.image, prepared.properties, tasks, options.effort, extras, on_tiles)
+        result = self.segmenter.segment(
+            prepared.image, prepared.properties, tasks, options.effort, extras, on_tiles, options.keep_strays
+        )
         if self.rules:
             cleaned = self.rules.apply(result.labels, result.structures)
             changed = np.nonzero(cleaned != result.labels)

@@ -13,10 +13,12 @@ from torch import Tensor
 
 from ..data.assembly import label_map, structure_masks
 from ..data.geometry import Array
+from ..data.masks import mask_of
 from ..data.resampling import resample_slabs, spline_orders
 from ..data.tasks import Structure, TaskTable
 from ..errors import InputError
 from ..files import OUR_KEY, Json
+from .strays import stray_voxels
 from .tiling import logit_slabs, tile_starts, with_mirroring
 
 _MOST_KEPT_KERNEL_SETS = 12  # one set for a task and fold takes 200 MB at the paper's size
@@ -48,6 +50,12 @@ class Segmentation:
     extras: dict[str, Array] = field(default_factory=dict)
     """Those of `masks`, `probabilities` and `shape_map` that were asked for."""
 
+    def erase(self, where: Array) -> None:
+        lost = self.labels[where]
+        self.voxels = [count - int(mask_of(lost, s.values).sum()) for count, s in zip(self.voxels, self.structures)]
+        for array in self.labels, *(array for name, array in self.extras.items() if name != "shape_map"):
+            np.copyto(array, array.dtype.type(0), where=where)
+
 
 class Segmenter:
     """Runs an ensemble of `networks`, which are in eval mode on `device`."""
@@ -58,6 +66,7 @@ class Segmenter:
         self.configuration, self.table, self.networks, self.device = configuration, table, networks, device
         self.planar = len(configuration.patch_size) == 2
         self.has_shape_map = self.planar and networks[0].experts is not None
+        self.one_piece = configuration.configuration["resampling_fn_probabilities_kwargs"].get("one_piece", [])
 
     def structures_of(self, tasks: Sequence[int]) -> list[Structure]:
         labelled = list(self.table.tasks.values())
@@ -101,6 +110,7 @@ class Segmenter:
         effort: Effort,
         extras: Sequence[str] = (),
         on_tiles: Callable[[int], object] = int,
+        keep_strays: bool = False,
     ) -> Segmentation:
         """`image` and `properties` come from the preprocessor. `on_tiles` hears of each batch of finished tiles."""
         structures, shape = self.structures_of(tasks), properties["shape_after_cropping_and_before_resampling"]
@@ -135,7 +145,10 @@ class Segmenter:
             for name, view in views.items():
                 view[..., start : start + slab.shape[1], :, :] = parts[name].cpu().numpy()
             start += slab.shape[1]
-        return Segmentation(structures, arrays.pop("labels"), voxels.tolist(), arrays)
+        result = Segmentation(structures, arrays.pop("labels"), voxels.tolist(), arrays)
+        if self.one_piece and not keep_strays:
+            result.erase(stray_voxels(result.labels, structures, self.one_piece))
+        return result
 
 
 def _probabilities(logits: Tensor, exclusive: bool) -> Tensor:

@@ -1,0 +1,47 @@
+"""Removing stray pieces of the organs that training showed to be one piece, in our commands and the stock ones.
+
+A 2D network decides each slice alone, so it cannot know that a patch of heart is not joined to the liver.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..data.assembly import ABSENT_LOGIT, label_map
+from ..data.geometry import Array
+from ..data.masks import Pieces, mask_of
+from ..data.resampling import resample_logits
+from ..data.tasks import Structure
+
+_LARGEST_STRAY = 0.25  # as a share of the main piece
+
+
+def stray_voxels(labels: Array, structures: Sequence[Structure], one_piece: Sequence[str]) -> Array:
+    """Where in `labels` the structures named in `one_piece` have strays.
+
+    Any label joins, so that a tumour cannot cut an organ in two. Where the main piece reaches the scan's edge, it may
+    also be joined outside to any other that does.
+    """
+    strays = np.zeros(labels.shape, bool)
+    if not labels.any():
+        return strays
+    pieces = Pieces(labels > 0)
+    cut = pieces.at_edge()
+    for structure in (structure for structure in structures if structure.name in one_piece):
+        own = mask_of(labels[pieces.box], structure.values)
+        numbers = pieces.numbers[own]
+        sizes = np.bincount(numbers, minlength=len(cut))
+        strays[pieces.box][own] |= ((sizes < _LARGEST_STRAY * sizes.max()) & ~(cut & cut[sizes.argmax()]))[numbers]
+    return strays
+
+
+def resample_logits_without_strays(
+    *arguments: Any, structures: Sequence[Sequence[Any]], one_piece: Sequence[str], **options: Any
+) -> Tensor:
+    """`resample_logits` for MoSE's plans: the last step of a stock prediction that sees the plans."""
+    logits, known = resample_logits(*arguments, **options), [Structure(*fields) for fields in structures]
+    own = logits[-len(known) :]  # after any background channel
+    own.numpy()[:, stray_voxels(label_map(own, known).numpy(), known, one_piece)] = ABSENT_LOGIT
+    return logits

@@ -1,0 +1,112 @@
+"""Stray pieces of one-piece organs."""
+
+import numpy as np
+import pytest
+import SimpleITK as sitk
+from workspace import ext, read, stock_predict
+
+from nnunet_ext import Model, Options, registry
+from nnunet_ext.data.masks import Pieces
+from nnunet_ext.data.phantoms import phantom
+from nnunet_ext.data.scans import write_scan
+from nnunet_ext.data.tasks import Structure
+from nnunet_ext.inference.strays import stray_voxels
+from nnunet_ext.mose.network import MoSE
+
+LIVER, TUMOUR, KIDNEYS = Structure("liver", (1, 2), 1), Structure("tumour", (2,), 2), Structure("kidneys", (3,), 3)
+
+
+def without_strays(line):
+    """A row of labels, in a scan whose only near edges are the row's ends."""
+    labels = np.pad(np.array([[list(map(int, line))]], np.uint8), ((1, 1), (1, 1), (0, 0)))
+    labels[stray_voxels(labels, [LIVER, TUMOUR, KIDNEYS], ["liver"])] = 0
+    return "".join(map(str, labels[1, 1]))
+
+
+@pytest.mark.parametrize(
+    "found, kept",
+    [
+        ("0111110100", "0111110000"),  # under a quarter of the main piece
+        ("0111101000", "0111101000"),  # a quarter
+        ("0112110200", "0112110000"),  # a tumour joins the liver around it, and leaves with it
+        ("0333330300", "0333330300"),
+        ("0111113100", "0111113100"),  # any label joins
+        ("0111110130", "0111110030"),
+        ("0111110001", "0111110000"),
+        ("1111100001", "1111100001"),  # they may be joined outside the scan
+        ("1111100010", "1111100000"),
+        ("0000100000", "0000100000"),
+        ("0000000000", "0000000000"),
+    ],
+)
+def test_which_pieces_are_strays(found, kept):
+    assert without_strays(found) == kept
+
+
+def test_a_single_slice_keeps_every_piece():
+    labels = np.array([[[0] * 9, [0, 1, 1, 1, 1, 1, 0, 1, 0], [0] * 9]])
+    assert not stray_voxels(labels, [LIVER], ["liver"]).any()
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_pieces_are_those_of_itk(seed):
+    random = np.random.default_rng(seed)
+    mask = np.pad(random.random((6, 7, 8)) < 0.08, random.integers(2, size=(3, 2)))
+    numbers = sitk.GetArrayFromImage(sitk.ConnectedComponent(sitk.GetImageFromArray(mask.astype(np.uint8)), True))
+    pieces, rim = Pieces(mask), np.pad(np.zeros(np.subtract(mask.shape, 2), bool), 1, constant_values=True)
+    assert sorted(pieces.sizes[1:]) == sorted(np.bincount(numbers[mask])[1:])
+    assert np.array_equal(pieces.at_edge()[pieces.numbers[mask[pieces.box]]], np.isin(numbers[mask], numbers[rim]))
+
+
+def one_piece(**chosen):
+    configuration = registry.find("MoSEPlanner")(1).derive(chosen, "2d")["configurations"]["2d"]
+    return configuration["resampling_fn_probabilities_kwargs"].get("one_piece", [])
+
+
+def test_only_single_solid_organs_of_steady_size_are_one_piece(space):
+    folder = space.dataset("Dataset001_Body", dict.fromkeys(("solid", "paired", "thin", "lesion", "rare"), "liver"))
+    for case, file in enumerate(sorted((folder / "labelsTr").iterdir())):
+        image, labels = sitk.ReadImage(file), np.zeros((12, 24, 24), np.uint8)
+        labels[1:7, 1:9, 1:9], labels[11, 0, 0] = 1, 1  # with a speck
+        labels[1:5, 12:16, 1:5], labels[1:5, 12:16, 7:11] = 2, 2
+        labels[:, 20, 2] = 3
+        labels[1 : 2 + case, 1 : 2 + case, 12 : 13 + case] = 4
+        labels[1:5, 12:16, 16:20] = 5 * (case > 0)
+        (drawn := sitk.GetImageFromArray(labels)).CopyInformation(image)
+        sitk.WriteImage(drawn, file)
+    assert one_piece() == ["solid"]
+    assert one_piece(strays="keep") == one_piece(recipe="paper") == []
+
+
+def test_four_cases_are_too_few_to_tell(space):
+    space.dataset("Dataset001_Liver", {"liver": "liver"}, range(4))
+    assert one_piece() == []
+
+
+def test_our_commands_and_the_stock_one_remove_the_same_strays(trained, tmp_path, monkeypatch):
+    """The network is made to see liver in a corner of its larger slices."""
+    coarse = MoSE._coarse
+
+    def with_a_stray(self, images, dense):
+        (masks, *rest), usage = coarse(self, images, dense)
+        masks[(masks[:, 0] > 0).sum((1, 2)) > 12, 0, 1, 1] = 60
+        return [masks, *rest], usage
+
+    monkeypatch.setattr(MoSE, "_coarse", with_a_stray)
+    scan, _ = phantom(100, (16, 40, 36), (-150, 160))
+    write_scan(tmp_path / "in" / "case_0000.nii.gz", scan)
+    model = Model(trained.mose)
+    raw = model.predict(scan, Options(keep_strays=True)).labels.voxels
+    expected = raw.copy()
+    expected[stray_voxels(raw, model.table.structures, ["liver", "cancer"])] = 0
+    assert raw[:, :6, :6].sum() >= 10 and not expected[:, :6, :6].any() and expected.sum() > 100
+
+    found = model.predict(scan, Options(masks=True, probabilities=True))
+    assert np.array_equal(found.labels.voxels, expected) and np.array_equal(found.extras["masks"][0], expected == 1)
+    assert found.volumes_ml["liver"] == pytest.approx((expected == 1).sum() * scan.grid.voxel_ml)
+    assert not found.extras["probabilities"][:, raw != expected].any()
+    stock_predict(trained.mose, tmp_path / "in", tmp_path / "stock")
+    assert np.mean(read(tmp_path / "stock" / "case.nii.gz") != expected) < 2e-4
+    for option, mask in ([], expected), (["--keep-strays"], raw):
+        assert ext("predict", "-m", trained.mose, "-i", tmp_path / "in", "-o", tmp_path / "ours", *option) == 0
+        assert np.array_equal(read(tmp_path / "ours" / "case.nii.gz"), mask)
