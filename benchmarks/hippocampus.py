@@ -30,7 +30,7 @@ def model(fold: str, settings: list[str], trainer: str = "DoDRepTrainer") -> tup
 
 def scored(*models: tuple[Path, float]) -> Scores:
     """Of one model of both parts, or of one for each. Each comes with the seconds that it took to train."""
-    masks, seconds = zip(*(stock_masks(folder, UNSEEN / "imagesTs") for folder, _ in models))
+    costs, masks = zip(*(stock_masks(folder, UNSEEN / "imagesTs") for folder, _ in models))
     drawn = [(masks[0], 1), (masks[0], 2)] if len(models) == 1 else [(folder, 1) for folder in masks]
     cases: list[list[dict[str, float]]] = [[], []]
     for file in sorted((UNSEEN / "labelsTs").iterdir()):
@@ -45,7 +45,7 @@ def scored(*models: tuple[Path, float]) -> Scores:
         "mean": (anterior + posterior) / 2,
         "HD95, mm": float(np.mean([case["hd95"] for part in cases for case in part])),
         "training, min": sum(training for _, training in models) / 60,
-        "prediction, s": sum(seconds),
+        "prediction, s": sum(cost.seconds for cost in costs),
     }
 
 

@@ -39,7 +39,7 @@ def shifted(every: int, shifts: dict[str, Shift]) -> list[tuple[str, Scan, Array
 
 def unseen(settings: list[str], trainer: str = "MoSETrainer") -> Scores:
     folder, seconds = model("all", settings, trainer)
-    found = read_mask(stock_masks(folder, DATA / "unseen_chaos" / "imagesTs")[0] / "chaos_01.nii.gz").voxels > 0
+    found = read_mask(stock_masks(folder, DATA / "unseen_chaos" / "imagesTs")[1] / "chaos_01.nii.gz").voxels > 0
     expected = read_mask(DATA / "unseen_chaos" / "labelsTs" / "chaos_01.nii.gz").voxels > 0
     slices = expected.any((1, 2))
     scores = {"whole scan": dice(found, expected), "liver slices": dice(found[slices], expected[slices])}

@@ -19,10 +19,10 @@ from nnunet_ext.inference.sources import read_one
 from nnunet_ext.inference.tiling import tile_starts
 
 from . import hippocampus, liver
-from .common import DEVICE, dice, print_header, print_row
+from .common import dice, print_header, print_row
 from .mots import SOURCES
 from .networks import Job, in_own_process, measure
-from .workspace import DATA, RAW, ROOT, Cost, run, trained
+from .workspace import DATA, RAW, ROOT, Cost, run, stock_masks, trained
 
 SCRATCH, CHAOS = ROOT / "scans", DATA / "unseen_chaos" / "imagesTs" / "chaos_01_0000.nii.gz"
 
@@ -36,12 +36,6 @@ def seconds_of(work: Callable[[], object]) -> float:
 def ours(model: Path, source: Path, *options: object) -> tuple[Cost, Path]:
     shutil.rmtree(output := SCRATCH / "ours", ignore_errors=True)
     return run("nnunet-ext", "predict", "-m", model, "-i", source, "-o", output, *options), output
-
-
-def stock(model: Path, source: Path) -> tuple[Cost, Path]:
-    options = "-o", SCRATCH / "stock", "-f", "all", "-device", DEVICE.type
-    shutil.rmtree(SCRATCH / "stock", ignore_errors=True)
-    return run("nnUNetv2_predict_from_modelfolder", "-m", model, "-i", source, *options), SCRATCH / "stock"
 
 
 def agreement(first: Path, second: Path) -> str:
@@ -66,11 +60,12 @@ def real_scans() -> None:
         ("unseen_hippocampus", dodrep_model(), 0, None),
     ):
         plain = passes * in_own_process(measure, job, "plain")[0] if job else None
-        results = {"nnUNetv2_predict": stock(model, DATA / name / "imagesTs")}
+        results = {"nnUNetv2_predict": stock_masks(model, DATA / name / "imagesTs", workers=3)}
         results["nnunet-ext predict"] = ours(model, DATA / name / "imagesTs")
         for command, (cost, masks) in results.items():
             against = [plain, f"{plain / cost.seconds:.1f}x"] if plain else ["", ""]
-            print_row([name, command, cost.seconds, *against, cost.peak_gb, agreement(masks, SCRATCH / "stock")])
+            same = agreement(masks, results["nnUNetv2_predict"][1])
+            print_row([name, command, cost.seconds, *against, cost.peak_gb, same])
 
 
 def small_seven_task_model() -> Path:

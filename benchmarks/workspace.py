@@ -77,8 +77,8 @@ def trained(dataset: str, trainer: str, fold: str, settings: list[str]) -> tuple
     return model, read_json(timing)
 
 
-def stock_masks(model: Path, images: Path) -> tuple[Path, float]:
-    """The masks of fold `all` from the stock command, and its seconds."""
+def stock_masks(model: Path, images: Path, workers: int = 1) -> tuple[Cost, Path]:
+    """The masks of fold `all` from the stock command, whose own default is three `workers` on either side."""
     output = ROOT / "masks" / model.parent.name / model.name / images.parent.name
-    options = "-f", "all", "-device", DEVICE.type, "-npp", 1, "-nps", 1
-    return output, run("nnUNetv2_predict_from_modelfolder", "-m", model, "-i", images, "-o", output, *options).seconds
+    options = "-f", "all", "-device", DEVICE.type, "-npp", workers, "-nps", workers
+    return run("nnUNetv2_predict_from_modelfolder", "-m", model, "-i", images, "-o", output, *options), output

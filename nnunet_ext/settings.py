@@ -125,7 +125,7 @@ SETTINGS: dict[str, dict[str, Setting]] = {
         "batch_size": Setting(None, Integer(1, 4096), "slices in a step, over all GPUs"),
         "optimizer": Setting("adamw", Choice("adamw", "sgd"), "the optimiser"),
         "adam_beta2": Setting(0.95, _BETA, "decay of AdamW's second moment", paper=0.999),
-        "averaged_share": Setting(0.25, _SHARE, _AVERAGED, paper=0),
+        "averaged_share": Setting(0.3, _SHARE, _AVERAGED, paper=0),
         "learning_rate": Setting(5e-4, _RATE, "peak rate of the adapters and SAM's decoder", paper=3e-3),
         "expert_learning_rate": Setting(3e-3, _RATE, "peak rate of the shape experts and their gate"),
         "weight_decay": Setting(0.1, _SHARE, "weight decay"),
