@@ -12,6 +12,7 @@ def main() -> None:
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--validate", action="store_true", help="score held-out training cases, to choose settings")
     parser.add_argument("--compare", action="store_true", help="the table of all rivals")
+    parser.add_argument("--trainer", nargs=1, default=[], help="a rival's, such as DoDNetTrainer")
     arguments = parser.parse_intermixed_args()
     data, label = hippocampus if arguments.data == "hippocampus" else liver, " ".join(arguments.settings) or "default"
     if arguments.data == "agreement":
@@ -19,7 +20,7 @@ def main() -> None:
     elif arguments.compare:
         rows = data.comparison()
     else:
-        rows = {label: (data.validation if arguments.validate else data.unseen)(arguments.settings)}
+        rows = {label: (data.validation if arguments.validate else data.unseen)(arguments.settings, *arguments.trainer)}
     print_header("", *next(iter(rows.values())))
     for name, scores in rows.items():
         print_row([name, *(f"{value:.2f}" for value in scores.values())])

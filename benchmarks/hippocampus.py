@@ -53,8 +53,8 @@ def unseen(settings: list[str], trainer: str = "DoDRepTrainer") -> Scores:
     return scored(model("all", settings, trainer))
 
 
-def validation(settings: list[str]) -> Scores:
-    summary = read_json(model("0", settings)[0] / "fold_0" / "validation" / "summary.json")
+def validation(settings: list[str], trainer: str = "DoDRepTrainer") -> Scores:
+    summary = read_json(model("0", settings, trainer)[0] / "fold_0" / "validation" / "summary.json")
     rows = {"anterior": summary["mean"]["1"], "posterior": summary["mean"]["2"], "mean": summary["foreground_mean"]}
     return {name: 100 * row["Dice"] for name, row in rows.items()}
 

@@ -55,8 +55,8 @@ def comparison() -> dict[str, Scores]:
     )
 
 
-def validation(settings: list[str]) -> Scores:
-    held_out, scores = Model(model("0", settings)[0]), dict[str, list[float]]()
+def validation(settings: list[str], trainer: str = "MoSETrainer") -> Scores:
+    held_out, scores = Model(model("0", settings, trainer)[0]), dict[str, list[float]]()
     for shift, scan, expected in shifted(4, SHIFTS):
         scores.setdefault(shift, []).append(dice(held_out.predict(scan).labels.voxels > 0, expected))
     means = {shift: float(np.mean(each)) for shift, each in scores.items()}
