@@ -76,7 +76,8 @@ def test_the_paper_recipe(space):
     expected = {"adapter_width": 4, "learning_rate": 3e-3, "experts": 1024, "top_k": 512, "warmup_steps": 500}
     assert (expected | {"slice_size": 384, "ct_window": [-200, 400], "weight_decay": 0.1}).items() <= mose.items()
     assert mose["epochs"] * mose["iterations"] * mose["batch_size"] == pytest.approx(150 * 1500, rel=0.02)
-    assert settings_of(derived("MoSE", epochs=5, iterations=50))["warmup_steps"] == 50
+    short = settings_of(derived("MoSE", epochs=5, iterations=50))
+    assert (short["warmup_steps"], short["lr_warmup_steps"]) == (50, 20)
     dodrep = derived("DoDRep", recipe="paper")
     assert {"optimizer": "sgd", "learning_rate": 0.01, "batch_size": 16}.items() <= settings_of(dodrep).items()
     assert dodrep["nnunet_ext"]["intensities"]["0"] == {

@@ -203,11 +203,11 @@ def test_structure_names_stay_inside_the_output_folder(trained, tmp_path):
 
 def test_clean_up_rules_reach_labels_masks_and_volumes(trained, scan, tmp_path):
     model = shutil.copytree(trained.mose, tmp_path / "model")
-    voxels = scan.voxels[[*range(8, 17), *[2] * 34, 11, 12]]  # a liver, a long way without one, and a piece of another
+    voxels = scan.voxels[[*range(8, 17), *[20] * 34, 11, 12]]  # a liver, a long way without one, and a piece of another
     twice = Scan(voxels, Grid(voxels.shape, scan.grid.affine))
-    assert Model(model).predict(twice).labels.voxels[43:].any()
+    assert Model(model).predict(twice, Options(keep_strays=True)).labels.voxels[43:].any()
     assert ext("cleanup", "-m", model, "--keep", "liver=1") == 0
-    prediction = Model(model).predict(twice, Options(masks=True))
+    prediction = Model(model).predict(twice, Options(masks=True, keep_strays=True))
     assert not prediction.labels.voxels[43:].any() and not prediction.extras["masks"][0, 43:].any()
     assert prediction.volumes_ml["liver"] == pytest.approx((prediction.labels.voxels == 1).sum() * scan.grid.voxel_ml)
     assert any(flag.startswith("scan length is 664.3 mm, against 310 to 310") for flag in prediction.flags)

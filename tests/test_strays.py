@@ -33,7 +33,7 @@ def without_strays(line):
         ("0111113100", "0111113100"),  # any label joins
         ("0111110130", "0111110030"),
         ("0111110001", "0111110000"),
-        ("1111100001", "1111100001"),  # they may be joined outside the scan
+        ("1111100001", "1111100000"),  # they leave the scan at opposite ends
         ("1111100010", "1111100000"),
         ("0000100000", "0000100000"),
         ("0000000000", "0000000000"),
@@ -43,8 +43,9 @@ def test_which_pieces_are_strays(found, kept):
     assert without_strays(found) == kept
 
 
-def test_a_single_slice_keeps_every_piece():
-    labels = np.array([[[0] * 9, [0, 1, 1, 1, 1, 1, 0, 1, 0], [0] * 9]])
+@pytest.mark.parametrize("slices_around", [(0, 0), (0, 3), (3, 0)])
+def test_pieces_in_the_same_outermost_slice_may_be_joined_beyond_it(slices_around):
+    labels = np.pad([[[1, 1, 1, 1, 1, 0, 1]]], (slices_around, (1, 1), (1, 1)))
     assert not stray_voxels(labels, [LIVER], ["liver"]).any()
 
 
@@ -53,9 +54,10 @@ def test_pieces_are_those_of_itk(seed):
     random = np.random.default_rng(seed)
     mask = np.pad(random.random((6, 7, 8)) < 0.08, random.integers(2, size=(3, 2)))
     numbers = sitk.GetArrayFromImage(sitk.ConnectedComponent(sitk.GetImageFromArray(mask.astype(np.uint8)), True))
-    pieces, rim = Pieces(mask), np.pad(np.zeros(np.subtract(mask.shape, 2), bool), 1, constant_values=True)
+    pieces, faces = Pieces(mask), [numbers.take(end, axis) for axis in range(3) for end in (0, -1)]
     assert sorted(pieces.sizes[1:]) == sorted(np.bincount(numbers[mask])[1:])
-    assert np.array_equal(pieces.at_edge()[pieces.numbers[mask[pieces.box]]], np.isin(numbers[mask], numbers[rim]))
+    reached = pieces.faces()[pieces.numbers[mask[pieces.box]]]
+    assert np.array_equal(reached.T, [np.isin(numbers[mask], face) for face in faces])
 
 
 def one_piece(**chosen):

@@ -219,7 +219,7 @@ def test_mose_sees_whole_unmirrored_slices_with_and_without_the_organ(liver):
 
 
 def test_the_warm_up_is_dense_and_the_rate_changes_at_every_step(liver, monkeypatch):
-    liver.plan(1, "MoSE", "epochs=1 iterations=10")
+    liver.plan(1, "MoSE", "epochs=1 iterations=10 lr_warmup_steps=2")
     (trainer := liver.trainer(1, "MoSE")).initialize()
     calls = []
 

@@ -34,10 +34,10 @@ class Pieces:
         self.numbers = ndimage.label(mask[self.box], np.ones((3,) * mask.ndim))[0]
         self.sizes = np.bincount(self.numbers[mask[self.box]])
 
-    def at_edge(self) -> Array:
-        """For each piece, whether it reaches a face of the array."""
-        reaching = np.zeros(len(self.sizes), bool)
+    def faces(self) -> Array:
+        """For each piece, which faces of the array it reaches: the first and the last along each axis."""
+        reaching = np.zeros((len(self.sizes), len(self.shape), 2), bool)
         for axis, (side, length) in enumerate(zip(self.box, self.shape)):
-            for face in [0] * (side.start == 0) + [-1] * (side.stop == length):
-                reaching[self.numbers.take(face, axis)] = True
-        return reaching
+            for end, on_face in (0, side.start == 0), (-1, side.stop == length):
+                reaching[self.numbers.take(end, axis), axis, end] = on_face
+        return reaching.reshape(len(self.sizes), -1)

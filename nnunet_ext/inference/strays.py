@@ -21,19 +21,20 @@ _LARGEST_STRAY = 0.25  # as a share of the main piece
 def stray_voxels(labels: Array, structures: Sequence[Structure], one_piece: Sequence[str]) -> Array:
     """Where in `labels` the structures named in `one_piece` have strays.
 
-    Any label joins, so that a tumour cannot cut an organ in two. Where the main piece reaches the scan's edge, it may
-    also be joined outside to any other that does.
+    Any label joins, so that a tumour cannot cut an organ in two. Pieces that leave the scan through the same face may
+    be joined outside it.
     """
     strays = np.zeros(labels.shape, bool)
     if not labels.any():
         return strays
     pieces = Pieces(labels > 0)
-    cut = pieces.at_edge()
+    faces = pieces.faces()
     for structure in (structure for structure in structures if structure.name in one_piece):
         own = mask_of(labels[pieces.box], structure.values)
         numbers = pieces.numbers[own]
-        sizes = np.bincount(numbers, minlength=len(cut))
-        strays[pieces.box][own] |= ((sizes < _LARGEST_STRAY * sizes.max()) & ~(cut & cut[sizes.argmax()]))[numbers]
+        sizes = np.bincount(numbers, minlength=len(faces))
+        apart = ~(faces & faces[sizes.argmax()]).any(1)
+        strays[pieces.box][own] |= (apart & (sizes < _LARGEST_STRAY * sizes.max()))[numbers]
     return strays
 
 
