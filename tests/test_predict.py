@@ -206,7 +206,7 @@ def test_clean_up_rules_reach_labels_masks_and_volumes(trained, scan, tmp_path):
     voxels = scan.voxels[[*range(8, 17), *[20] * 34, 11, 12]]  # a liver, a long way without one, and a piece of another
     twice = Scan(voxels, Grid(voxels.shape, scan.grid.affine))
     assert Model(model).predict(twice, Options(keep_strays=True)).labels.voxels[43:].any()
-    assert ext("cleanup", "-m", model, "--keep", "liver=1") == 0
+    assert ext("cleanup", "-m", model, "--keep", "liver=1", "--inside", "cancer=liver") == 0
     prediction = Model(model).predict(twice, Options(masks=True, keep_strays=True))
     assert not prediction.labels.voxels[43:].any() and not prediction.extras["masks"][0, 43:].any()
     assert prediction.volumes_ml["liver"] == pytest.approx((prediction.labels.voxels == 1).sum() * scan.grid.voxel_ml)
