@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from scipy.stats import spearmanr
 
-from nnunet_ext import Model, Options
+from nnunet_ext import Model
 from nnunet_ext.data.geometry import Array, Grid
 from nnunet_ext.data.scans import Scan, read_mask, read_scan
 from nnunet_ext.files import write_json
@@ -64,12 +64,11 @@ def validation(settings: list[str], trainer: str = "MoSETrainer") -> Scores:
 
 
 def agreement(settings: list[str]) -> Scores:
-    """How well the soft Dice between SAM and the shape map ranks true Dice, on held-out scans that are made worse."""
+    """How well `Prediction.agreement` ranks true Dice, on held-out scans that are made worse."""
     held_out, scores, agreements = Model(model("0", settings)[0]), [], []
     for _, scan, expected in shifted(8, SHIFTS | DEGRADATIONS):
-        prediction = held_out.predict(scan, Options(probabilities=True, shape_map=True))
-        sam, prior = (prediction.extras[name][0].astype(float) for name in ("probabilities", "shape_map"))
-        agreements.append(2 * (sam * prior).sum() / (sam + prior).sum())
+        prediction = held_out.predict(scan)
+        agreements.append(prediction.agreement)
         scores.append(dice(prediction.labels.voxels > 0, expected))
     correlation = spearmanr(agreements, scores).statistic
     return {"scans": len(scores), "lowest Dice": min(scores), "highest Dice": max(scores), "Spearman": correlation}

@@ -171,6 +171,7 @@ def exports() -> None:
         network, masks, times = exported.segmenter.networks[0], [], []
         for each in model, exported, None:
             if each is None:  # the exported folder's pipeline, around the ONNX files
+                exported.segmenter.has_shape_map = False
                 network.predict = lambda tiles, runners=runners, **_: torch.cat([r(tiles) for r in runners], 1)
             start = time.perf_counter()
             masks.append(np.concatenate([(each or exported).predict(scan).labels.voxels.ravel() for scan in scans]))

@@ -76,6 +76,8 @@ class Prediction:
     """What lies far outside the training data's range."""
     extras: dict[str, Array] = field(default_factory=dict)
     """`masks`, `probabilities` and `shape_map`, as the options asked."""
+    agreement: float | None = None
+    """Between MoSE's two predictions, from 0 to 1. The scans with the lowest are the likeliest to be wrong."""
 
 
 class Model:
@@ -140,7 +142,7 @@ class Model:
         volumes = {structure.name: count * grid.voxel_ml for structure, count in zip(result.structures, result.voxels)}
         flags = range_flags(self.stored.ours["training"], prepared.properties, volumes)
         asked_for = {name: array for name, array in result.extras.items() if getattr(options, name)}
-        return Prediction(result.structures, Scan(result.labels, grid), volumes, flags, asked_for)
+        return Prediction(result.structures, Scan(result.labels, grid), volumes, flags, asked_for, result.agreement)
 
     def select_tasks(self, options: Options) -> list[int]:
         """Raises if `options` ask for what this model cannot do."""

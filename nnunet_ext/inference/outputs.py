@@ -71,7 +71,8 @@ class OutputFolder:
         self._save(source, {"status": "interrupted", "files": dict.fromkeys(writers)})
         for name, write in writers.items():
             write(self.path / name, scan, prediction)
-        results = {"volumes_ml": prediction.volumes_ml, "flags": prediction.flags}
+        results: Json = {"volumes_ml": prediction.volumes_ml, "flags": prediction.flags}
+        results |= {} if prediction.agreement is None else {"agreement": round(prediction.agreement, 4)}
         self._save(
             source, {"status": "done", "made_from": self._made_from(source), "files": self._stamps(writers), **results}
         )
@@ -85,14 +86,22 @@ class OutputFolder:
             records = sorted(map(read_json, (self.path / _RECORDS).glob("*.json")), key=lambda record: record["name"])
             for record in records:
                 if record["job"] != self.job:
-                    record |= {"status": "from another model or options", "volumes_ml": {}, "flags": []}
+                    record |= {
+                        "status": "from another model or options",
+                        "volumes_ml": {},
+                        "flags": [],
+                        "agreement": "",
+                    }
             write_json(self.path / "dataset.json", label_entries(self.structures) | {"file_ending": ".nii.gz"})
             legend = ([s.value, s.name, " ".join(map(str, s.values))] for s in self.structures)
             write_csv(self.path / "legend.csv", ["value", "structure", "all_values"], legend)
             volumes = ([r["name"], name, round(ml, 3)] for r in records for name, ml in r.get("volumes_ml", {}).items())
             write_csv(self.path / "volumes.csv", ["case", "structure", "volume_ml"], volumes)
-            cases = ([r["name"], r["origin"], r["status"], "; ".join(r.get("flags", []))] for r in records)
-            write_csv(self.path / "cases.csv", ["case", "source", "status", "notes"], cases)
+            cases = (
+                [r["name"], r["origin"], r["status"], r.get("agreement"), "; ".join(r.get("flags", []))]
+                for r in records
+            )
+            write_csv(self.path / "cases.csv", ["case", "source", "status", "agreement", "notes"], cases)
 
     def _writers(self, source: Source) -> Iterator[tuple[str, Callable[[Path, Scan, Prediction], None]]]:
         """Each file of a case, with what writes it."""

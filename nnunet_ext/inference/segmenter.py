@@ -49,6 +49,8 @@ class Segmentation:
     """In each structure's own mask, which includes what lies inside it."""
     extras: dict[str, Array] = field(default_factory=dict)
     """Those of `masks`, `probabilities` and `shape_map` that were asked for."""
+    agreement: float | None = None
+    """The soft Dice between SAM's masks and the shape maps, where there are any."""
 
     def erase(self, where: Array) -> None:
         lost = self.labels[where]
@@ -117,11 +119,15 @@ class Segmenter:
         count, orientation = len(structures), shape.orientation
         exclusive = self.planar and not self.table.overlapping
 
-        def checked(slabs: Iterator[Tensor]) -> Iterator[Tensor]:
+        overlaps: list[Tensor] = []
+
+        def examined(slabs: Iterator[Tensor]) -> Iterator[Tensor]:
             for slab in slabs:
                 if not slab.sum().isfinite():
                     raise InputError("The network's output is not finite. Check the scan's values and the checkpoint.")
-                yield slab
+                if self.has_shape_map:
+                    overlaps.append(_overlap(slab, exclusive))
+                yield slab if "shape_map" in extras else slab[:count]
 
         full = properties["shape_before_cropping"]
         arrays = {name: np.zeros((count, *full), bool if name == "masks" else np.float16) for name in extras}
@@ -129,7 +135,7 @@ class Segmenter:
         z, y, x = (slice(*bounds) for bounds in properties["bbox_used_for_cropping"])
         views = {name: orientation.apply(array[..., z, y, x]) for name, array in arrays.items()}
         orders = spline_orders(1, self.configuration.spacing, orientation.permute(properties["spacing"]), self.planar)
-        slabs = checked(self.logit_slabs(image, tasks, effort, "shape_map" in extras, on_tiles))
+        slabs = examined(self.logit_slabs(image, tasks, effort, self.has_shape_map, on_tiles))
         start, voxels = 0, np.zeros(count, np.int64)
         for slab in resample_slabs(slabs, image.shape[1:], orientation.permute(shape), orders):
             logits = slab[:count]
@@ -146,9 +152,18 @@ class Segmenter:
                 view[..., start : start + slab.shape[1], :, :] = parts[name].cpu().numpy()
             start += slab.shape[1]
         result = Segmentation(structures, arrays.pop("labels"), voxels.tolist(), arrays)
+        if overlaps:
+            shared, total = torch.stack(overlaps).sum(0).tolist()
+            result.agreement = 2 * shared / total if total else 1.0
         if self.one_piece and not keep_strays:
             result.erase(stray_voxels(result.labels, structures, self.one_piece))
         return result
+
+
+def _overlap(logits: Tensor, exclusive: bool) -> Tensor:
+    """The two sums of a soft Dice between the halves of `logits`, at the network's own quarter resolution."""
+    masks, shapes = (_probabilities(half, exclusive) for half in logits[..., ::4, ::4].chunk(2))
+    return torch.stack([(masks * shapes).sum(), (masks + shapes).sum()])
 
 
 def _probabilities(logits: Tensor, exclusive: bool) -> Tensor:
