@@ -40,6 +40,17 @@ def test_convolution_equals_torch_for_any_shape(seed, device):
     check_convolution(volume(batch, inputs, *size, device=device), kernel, [stride] * 3, torch.float32, 1e-4)
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("size", [(1, 1, 1), (2, 3, 2), (3, 1, 6), (4, 6, 2)])
+def test_convolution_equals_torch_where_the_kernel_outreaches_the_input(size, frozen):
+    x, kernel = volume(2, 3, *size), torch.randn(4, 5, 5, 5, 3, requires_grad=not frozen)
+    assert_same_values_and_gradients(
+        lambda: convolve(x, prepare_kernel(kernel, x, (1, 1, 1)), (1, 1, 1)),
+        lambda: F.conv3d(x, kernel.movedim(-1, 1), padding=2),
+        [x] if frozen else [x, kernel],
+    )
+
+
 @pytest.mark.parametrize("extent", [3, 5])
 @pytest.mark.parametrize(
     "size", [(16, 24, 24), (8, 12, 12), (4, 12, 12), (2, 6, 6), (5, 7, 5), (4, 4, 4), (6, 2, 6), (2, 3, 2), (8, 48, 3)]

@@ -25,10 +25,11 @@ _LEAST_PLANE_WORK = 8_000_000  # with fewer multiplications in a plane, the P ca
 
 def prepare_kernel(kernel: Tensor, x: Tensor, stride: Sequence[int]) -> Tensor | tuple[Tensor, ...]:
     """Put `kernel` (O, d, h, w, I) in the form in which `convolve` is fastest on inputs shaped like `x`."""
-    kernel = kernel.to(x.dtype)
+    kernel = _within_reach(kernel.to(x.dtype), x.shape[2:])
     taps, depth, pixels = kernel.shape[1], x.shape[2], x.shape[3] * x.shape[4]
     spectral = x.is_cpu and not torch.compiler.is_compiling() and max(stride) == 1 and taps == 5
-    worthwhile = pixels * kernel[:, 0].numel() >= _LEAST_PLANE_WORK and (depth < taps or pixels >= _SMALLEST_PLANE)
+    shallow = depth < taps and not kernel.requires_grad  # few planes, which pay only if their kernels are kept
+    worthwhile = pixels * kernel[:, 0].numel() >= _LEAST_PLANE_WORK and (shallow or pixels >= _SMALLEST_PLANE)
     if not (spectral and worthwhile):
         return kernel.movedim(-1, 1)
     by_tap = kernel.transpose(0, 1)
@@ -51,6 +52,14 @@ def convolve(x: Tensor, kernel: Tensor | tuple[Tensor, ...], stride: Sequence[in
         products.append(F.conv2d(plane, plane_kernel, padding=padding).movedim(1, -1))
     y = (inverse @ torch.stack(products).flatten(1)).view(depth, batch, -1).transpose(0, 1)
     return y.contiguous().view(batch, depth, height, width, -1).movedim(-1, 1)
+
+
+def _within_reach(kernel: Tensor, sides: Sequence[int]) -> Tensor:
+    """Without the outer taps that meet nothing but padding in an input with these `sides`."""
+    for axis, side in enumerate(sides, 1):
+        if (unused := kernel.shape[axis] // 2 - (side - 1)) > 0:
+            kernel = kernel.narrow(axis, unused, 2 * side - 1)
+    return kernel.contiguous()
 
 
 def _pad_if_short(x: Tensor, kernel: Tensor) -> tuple[Tensor, list[int]]:
