@@ -74,7 +74,8 @@ class MoSEPlanner(ExtPlanner):
         """
         names, volumes, structures = [], self.volumes_ml(), self.table.structures
         for structure in (s for s in structures if not any(other.contains(s) for other in structures)):
-            solidity = np.percentile([case.solidity.get(structure.name, 0) for case in self.facts.values()], _OUTLIERS)
+            solidities = [case.solidity.get(structure.name, 0) for case in self.facts.values()]
+            solidity = np.percentile(solidities, _OUTLIERS, method="lower")
             small, large = np.percentile(volumes[structure.name], (_OUTLIERS, 100 - _OUTLIERS))
             if len(self.facts) >= _FEWEST_CASES and solidity >= _LEAST_SOLIDITY and large <= _SIZE_RANGE * small:
                 names.append(structure.name)

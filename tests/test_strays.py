@@ -80,6 +80,15 @@ def test_only_single_solid_organs_of_steady_size_are_one_piece(space):
     assert one_piece(strays="keep") == one_piece(recipe="paper") == []
 
 
+def test_one_case_in_ten_with_a_second_piece_is_enough_to_keep_them(space):
+    file = space.dataset("Dataset001_Liver", {"liver": "liver"}, range(10)) / "labelsTr" / "case_000.nii.gz"
+    assert one_piece() == ["liver"]
+    labels = sitk.ReadImage(file)
+    labels[20:, 20:, :2] = 1
+    sitk.WriteImage(labels, file)
+    assert one_piece() == []
+
+
 def test_four_cases_are_too_few_to_tell(space):
     space.dataset("Dataset001_Liver", {"liver": "liver"}, range(4))
     assert one_piece() == []
