@@ -131,7 +131,7 @@ SETTINGS: dict[str, dict[str, Setting]] = {
         "weight_decay": Setting(0.1, _SHARE, "weight decay"),
         "ct_window": Setting(None, _WINDOW, "lowest and highest Hounsfield value kept", paper=[-200, 400]),
         "augmentation": Setting("strong", Choice("none", "light", "strong"), "strong: imitates other sites", "light"),
-        "empty_share": Setting(0.3, _SHARE, "share of a cut scan's random slices that imitate those beyond it", 0),
+        "empty_share": Setting(0.3, _SHARE, "share of a cut scan's random slices at or beyond its ends", 0),
         "strays": Setting("remove", Choice("remove", "keep"), "small pieces apart from a one-piece organ", "keep"),
         "sam_model": Setting("vit_b", Choice("vit_b", "vit_l", "vit_h", "tiny"), "SAM's size"),
         "sam_weights": Setting("download", Text(), "download, a file or folder, or random"),

@@ -1,15 +1,11 @@
 """What the methods must get right about a whole body, shown on phantoms with distractors."""
 
-import csv
-
 import numpy as np
-import pytest
 from PIL import Image
 from workspace import dice, ext
 
-from nnunet_ext import Model, Options
+from nnunet_ext import Model
 from nnunet_ext.data.phantoms import phantom
-from nnunet_ext.data.scans import Scan, write_scan
 
 
 def test_mose_leaves_other_slices_empty_and_tells_left_from_right(space):
@@ -34,21 +30,3 @@ def test_inspect_draws_experts_usage_and_shape_maps(trained, tmp_path, capsys):
     assert np.mean((red > blue + 80) & (green > blue)) > 0.005  # an orange liver
     assert ext("inspect", "-m", trained.dodrep, "-o", tmp_path / "other") == 1
     assert "no shape experts" in capsys.readouterr().err
-
-
-def test_agreement_is_the_soft_dice_of_both_predictions_and_falls_on_a_strange_scan(trained, tmp_path):
-    model, scan = Model(trained.mose), phantom(100, (16, 64, 64), (-150, 160))[0]
-    usual = model.predict(scan, Options(probabilities=True, shape_map=True, keep_strays=True))
-    masks, shapes = (usual.extras[name].astype(float) for name in ("probabilities", "shape_map"))
-    assert usual.agreement == pytest.approx(2 * (masks * shapes).sum() / (masks + shapes).sum(), abs=0.03)
-    write_scan(tmp_path / "in" / "usual.nii.gz", scan)
-    write_scan(tmp_path / "in" / "turned.nii.gz", Scan(np.rot90(scan.voxels, axes=(1, 2)), scan.grid))
-
-    def column(folder):
-        assert ext("predict", "-m", folder, "-i", tmp_path / "in", "-o", tmp_path / folder.name) == 0
-        rows = csv.DictReader((tmp_path / folder.name / "cases.csv").read_text().splitlines())
-        return [row["agreement"] for row in rows]
-
-    turned, plain = map(float, column(trained.mose))
-    assert plain == round(usual.agreement, 4) and turned < plain - 0.1
-    assert column(trained.dodrep) == ["", ""]

@@ -24,10 +24,10 @@ def test_no_voxel_of_a_structure_is_left():
         assert not image.any() and not left.any()
 
 
-def liver_areas(space, settings, span_mm, augment=True):
+def liver_areas(space, span_mm, augment=True):
     """Of 200 random slices, and of 200 that are sure to hold liver."""
     space.dataset("Dataset001_Liver", {"liver": "liver"}, [0], (20, 24, 24), span_mm=span_mm)
-    space.plan(1, "MoSE", f"augmentation=none {settings}")
+    space.plan(1, "MoSE", "augmentation=none empty_share=1")
     (trainer := space.trainer(1, "MoSE")).initialize()
     loader = trainer.make_loader(dataset := trainer.dataset_class(trainer.preprocessed_dataset_folder), augment)
     random.seed(0), np.random.seed(0)
@@ -37,13 +37,13 @@ def liver_areas(space, settings, span_mm, augment=True):
 
 @pytest.mark.parametrize("augment, empty", [(True, 0.6), (False, 0)])
 def test_a_scan_that_ends_within_a_structure_gets_them_in_training(space, augment, empty):
-    at_random, forced, areas = liver_areas(space, "empty_share=1", (0, 70), augment)
+    at_random, forced, areas = liver_areas(space, (0, 70), augment)
     assert forced.all() and np.mean(at_random == 0) == pytest.approx(empty, abs=0.1 * augment)
     assert (set(at_random) == {0, *areas[:2], *areas[-2:]}) == augment
 
 
 def test_a_longer_scan_gets_none_and_its_large_slices_are_not_favoured(space):
-    at_random, forced, areas = liver_areas(space, "empty_share=1", (-100, 170))
+    at_random, forced, areas = liver_areas(space, (-100, 170))
     assert set(at_random) == set(areas) and np.mean(at_random == 0) == pytest.approx(np.mean(areas == 0), abs=0.1)
     by_slice, by_area = areas[areas > 0].mean(), np.average(areas, weights=areas)
     assert abs(forced.mean() - by_slice) < (by_area - by_slice) / 2

@@ -16,6 +16,7 @@ from workspace import SHARED_DATA, dice, edit_json, ext, read, stock_predict
 
 from nnunet_ext import InputError, Model, Options
 from nnunet_ext.data.geometry import Grid
+from nnunet_ext.data.phantoms import phantom
 from nnunet_ext.data.scans import Scan, read_scan, write_scan
 
 
@@ -211,6 +212,23 @@ def test_clean_up_rules_reach_labels_masks_and_volumes(trained, scan, tmp_path):
     assert not prediction.labels.voxels[43:].any() and not prediction.extras["masks"][0, 43:].any()
     assert prediction.volumes_ml["liver"] == pytest.approx((prediction.labels.voxels == 1).sum() * scan.grid.voxel_ml)
     assert any(flag.startswith("scan length is 664.3 mm, against 310 to 310") for flag in prediction.flags)
+
+
+def test_agreement_is_the_soft_dice_of_both_predictions_and_falls_on_a_strange_scan(trained, tmp_path):
+    model, scan = Model(trained.mose), phantom(100, (16, 64, 64), (-150, 160))[0]
+    usual = model.predict(scan, Options(probabilities=True, shape_map=True, keep_strays=True))
+    masks, shapes = (usual.extras[name].astype(float) for name in ("probabilities", "shape_map"))
+    assert usual.agreement == pytest.approx(2 * (masks * shapes).sum() / (masks + shapes).sum(), abs=0.03)
+    write_scan(tmp_path / "in" / "usual.nii.gz", scan)
+    write_scan(tmp_path / "in" / "turned.nii.gz", Scan(np.rot90(scan.voxels, axes=(1, 2)), scan.grid))
+
+    def column(folder):
+        assert predict(folder, tmp_path / "in", tmp_path / folder.name) == 0
+        return [row["agreement"] for row in table(tmp_path / folder.name / "cases.csv")]
+
+    turned, plain = map(float, column(trained.mose))
+    assert plain == round(usual.agreement, 4) and turned < plain - 0.1
+    assert column(trained.dodrep) == ["", ""]
 
 
 class RunsCode:

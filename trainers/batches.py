@@ -36,10 +36,11 @@ class WholeSliceLoader(nnUNetDataLoader):
         self.augment, self.empty_share, self.beyond = transforms, empty_share, False
 
     def get_bbox(self, data_shape: Sequence[int], force_fg: bool, class_locations: Json) -> tuple[list[int], list[int]]:
-        one_a_slice = {key: _first_in_each_slice(own) for key, own in class_locations.items()}
-        (index, _, _), _ = super().get_bbox(data_shape, force_fg, one_a_slice)
+        if force_fg or self.has_ignore:  # only then does nnU-Net draw from the locations
+            class_locations = {key: _first_in_each_slice(own) for key, own in class_locations.items()}
+        (index, _, _), _ = super().get_bbox(data_shape, force_fg, class_locations)
         imitate = not force_fg and random.random() < self.empty_share
-        ends = self._cut_ends(data_shape[0], one_a_slice) if imitate else []
+        ends = self._cut_ends(data_shape[0], class_locations) if imitate else []
         # nnU-Net's loader passes nothing from here to the transform, which it calls next.
         self.beyond = bool(ends) and random.random() < _PAINTED_OUT
         if ends:

@@ -83,15 +83,8 @@ class OutputFolder:
     def write_tables(self) -> None:
         """Over every case in the folder, so that the parts of a job array add up."""
         with FileLock(self.path / _RECORDS / "lock"):
-            records = sorted(map(read_json, (self.path / _RECORDS).glob("*.json")), key=lambda record: record["name"])
-            for record in records:
-                if record["job"] != self.job:
-                    record |= {
-                        "status": "from another model or options",
-                        "volumes_ml": {},
-                        "flags": [],
-                        "agreement": "",
-                    }
+            stored = map(read_json, (self.path / _RECORDS).glob("*.json"))
+            records = sorted(map(self._as_listed, stored), key=lambda record: record["name"])
             write_json(self.path / "dataset.json", label_entries(self.structures) | {"file_ending": ".nii.gz"})
             legend = ([s.value, s.name, " ".join(map(str, s.values))] for s in self.structures)
             write_csv(self.path / "legend.csv", ["value", "structure", "all_values"], legend)
@@ -102,6 +95,12 @@ class OutputFolder:
                 for r in records
             )
             write_csv(self.path / "cases.csv", ["case", "source", "status", "agreement", "notes"], cases)
+
+    def _as_listed(self, record: Json) -> Json:
+        """Another job's case is listed without its results."""
+        if record["job"] == self.job:
+            return record
+        return {"name": record["name"], "origin": record["origin"], "status": "from another model or options"}
 
     def _writers(self, source: Source) -> Iterator[tuple[str, Callable[[Path, Scan, Prediction], None]]]:
         """Each file of a case, with what writes it."""
