@@ -53,8 +53,7 @@ def test_gatrep_equals_the_gated_sum_of_five_experts(extent):
         return sum(gate[:, None, None, None] * expert for gate, expert in zip(gates, experts))
 
     def fused():
-        kernel = mode.raw_kernel(1) * mode.gates[1].softmax(0)[2].view(-1, 1, 1, 1, 1)
-        return convolve(x, prepare_kernel(kernel, x, (1, 1, 1)), (1, 1, 1))
+        return convolve(x, prepare_kernel(mode.raw_kernel(1), x, (1, 1, 1)), (1, 1, 1))
 
     assert_same_values_and_gradients(fused, plain, [x, *mode.parameters()])
     raw = mode.raw_kernel(1)

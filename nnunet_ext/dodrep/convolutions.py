@@ -5,7 +5,6 @@ Axes: T tasks, R rank, O output channels, I input channels, d h w kernel extent.
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +22,7 @@ class StandardisedConv(Deriving):
         self.shape, self.stride = tuple(shape), tuple(stride)
 
     def raw_kernel(self, task: int) -> Tensor:
-        """The kernel (O, d, h, w, I) before standardisation, up to a positive factor for each output."""
+        """The kernel (O, d, h, w, I) before standardisation."""
         raise NotImplementedError
 
     def cache_key(self, task: int) -> int | None:
@@ -90,17 +89,13 @@ class MoDEConv(StandardisedConv):
         return task
 
     def raw_kernel(self, task: int) -> Tensor:
-        """GatRep: the one kernel that equals the gated sum of the experts, divided by the gate of the largest.
-
-        Standardising removes that factor, and this way the largest expert is never multiplied.
-        """
-        gates = self.gates[task].softmax(0)[..., None, None, None, None]
-        conv1, conv3, _, pool3, pool5 = gates / gates[2]
+        """GatRep: the one kernel that equals the gated sum of the experts."""
+        conv1, conv3, conv5, pool3, pool5 = self.gates[task].softmax(0)[..., None, None, None, None]
         small = _pooled(pool3 * self.pool3, self.conv3).addcmul(conv3, self.conv3)
         if (added := task - len(self.gates) + len(self.own)) >= 0:
-            small = small + self.own[added]() / gates[2]
-        fused: Tensor = _Stack.apply(self.conv5, _pooled(pool5 * self.pool5, self.conv5), small, conv1 * self.conv1)
-        return fused
+            small = small + self.own[added]()
+        large = _pooled(pool5 * self.pool5, self.conv5).addcmul(conv5, self.conv5)
+        return _add_at_centre(large, _add_at_centre(small, conv1 * self.conv1))
 
 
 def _new_kernel(outputs: int, extent: Sequence[int], inputs: int) -> nn.Parameter:
@@ -113,23 +108,7 @@ def _pooled(pointwise: Tensor, like: Tensor) -> Tensor:
     return pointwise / like.shape[1:4].numel()
 
 
-class _Stack(torch.autograd.Function):
-    """The sum of the `large` kernel, a value for its `every` tap, and `smaller` kernels at its centre.
-
-    Autograd would copy the large gradient for each of those.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, large: Tensor, every: Tensor, *smaller: Tensor) -> Tensor:
-        total, ctx.centres = large + every, [_centre(large, kernel) for kernel in smaller]
-        for centre, kernel in zip(ctx.centres, smaller):
-            total[centre].add_(kernel)
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
-        return gradient, gradient.sum((1, 2, 3), keepdim=True), *(gradient[centre] for centre in ctx.centres)
-
-
-def _centre(large: Tensor, small: Tensor) -> tuple[slice, ...]:
-    return tuple(slice((big - side) // 2, (big + side) // 2) for big, side in zip(large.shape, small.shape))
+def _add_at_centre(large: Tensor, small: Tensor) -> Tensor:
+    centre = [slice((big - side) // 2, (big + side) // 2) for big, side in zip(large.shape, small.shape)]
+    large[tuple(centre)].add_(small)
+    return large
