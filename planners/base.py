@@ -14,6 +14,7 @@ from nnunetv2.preprocessing.normalization.map_channel_name_to_normalization impo
 
 from nnunet_ext.configuring import as_entries, chosen_settings, resolved_configuration
 from nnunet_ext.data.checks import require_sound
+from nnunet_ext.data.cropping import Crop
 from nnunet_ext.data.dataset import RawDataset, dataset_name
 from nnunet_ext.data.geometry import FIRST_AXES, Orientation
 from nnunet_ext.data.preprocessing import Layout
@@ -85,9 +86,9 @@ class ExtPlanner(ExperimentPlanner):
         settings = with_defaults(self.method, chosen)
         fill(settings, "first_axis", self._first_axis())
         oriented = all(case.oriented for case in self.facts.values())
-        layout = Layout(oriented, settings["first_axis"], self.crops())
+        layout = Layout(oriented, settings["first_axis"], self.crop(settings))
         orientations = [Orientation().with_first(layout.axis(case.spacing)) for case in self.facts.values()]
-        shapes = [case.cropped_shape if layout.crop else case.shape for case in self.facts.values()]
+        shapes = [case.shape_after(layout.crop) for case in self.facts.values()]
         self.shapes = np.array([o.permute(shape) for o, shape in zip(orientations, shapes)])
         self.spacings = np.array([o.permute(case.spacing) for o, case in zip(orientations, self.facts.values())])
 
@@ -96,7 +97,7 @@ class ExtPlanner(ExperimentPlanner):
             *(self._normalization(channel, settings) for channel in range(len(self.raw.channels)))
         )
         # As in nnU-Net, scans that are mostly zero, such as stripped brains, are z-scored on the rest.
-        masked = np.median([np.prod(case.cropped_shape) / np.prod(case.shape) for case in self.facts.values()]) < 3 / 4
+        masked = np.median([np.prod(case.nonzero_shape) / np.prod(case.shape) for case in self.facts.values()]) < 3 / 4
         planar = {"planar": len(configuration["patch_size"]) == 2}
         preprocessing = {
             "preprocessor_name": _PREPROCESSOR,
@@ -131,8 +132,7 @@ class ExtPlanner(ExperimentPlanner):
         """Fill in the automatic `settings`. Returns the method's stock entries of the configuration, and its own."""
         raise NotImplementedError
 
-    def crops(self) -> bool:
-        """Whether scans are cropped to their non-zero part."""
+    def crop(self, settings: Json) -> Crop:
         raise NotImplementedError
 
     def label_manager(self) -> str:

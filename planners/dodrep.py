@@ -7,6 +7,7 @@ from nnunetv2.configuration import ANISO_THRESHOLD
 from nnunetv2.experiment_planning.experiment_planners.network_topology import get_pool_and_conv_props, pad_shape
 
 from nnunet_ext.architectures import describe_network
+from nnunet_ext.data.cropping import Crop
 from nnunet_ext.data.sides import has_sided_structure
 from nnunet_ext.dodrep.network import feature_map_size
 from nnunet_ext.errors import InputError
@@ -67,8 +68,8 @@ class DoDRepPlanner(ExtPlanner):
     def architecture(self, settings: Json, arguments: Json) -> Json:
         return describe_network("DoDRepNet", **arguments, head_width=settings["head_width"])
 
-    def crops(self) -> bool:
-        return not any(self.raw.is_ct)  # in CT, zero is water
+    def crop(self, settings: Json) -> Crop:
+        return "none" if any(self.raw.is_ct) else "nonzero"  # in CT, zero is water
 
     def label_manager(self) -> str:
         return self.table.sigmoid_label_manager

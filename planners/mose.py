@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from nnunet_ext.architectures import describe_network
+from nnunet_ext.data.cropping import Crop
 from nnunet_ext.errors import InputError
 from nnunet_ext.files import Json
 from nnunet_ext.mose.encoder import PIXELS_PER_TOKEN, SAM_SIZES
@@ -15,11 +16,12 @@ from .base import ExtPlanner, fill
 _PAPER_SLICE_SIZE, _PAPER_WINDOW, _PAPER_PASSES, _PAPER_WARMUP = 384, (-200, 400), 150, 500
 _SMALLEST_SLICE, _LARGEST_BATCH = 96, 32
 _FEWEST_CASES, _LEAST_SOLIDITY, _SIZE_RANGE = 5, 0.05, 5
+_DECODER_RATE = 0.3
 _OUTLIERS = 2  # percent of the cases, at either end
 
 
 class MoSEPlanner(ExtPlanner):
-    """Whole slices, resized to one square, so that the shape dictionary always sees anatomy at the same place."""
+    """Slices, resized to one square, so that the shape dictionary always sees anatomy at the same place."""
 
     method, configuration_name = "MoSE", "2d"
 
@@ -38,6 +40,8 @@ class MoSEPlanner(ExtPlanner):
         steps = self.schedule(settings, max(1000, _PAPER_PASSES * slices // settings["batch_size"]))
         fill(settings, "warmup_steps", min(_PAPER_WARMUP, steps // 5))
         fill(settings, "lr_warmup_steps", min(250, steps // (5 if settings["recipe"] == "paper" else 12)))
+        gentle = settings["recipe"] != "paper" and settings["sam_weights"] != "random"
+        fill(settings, "decoder_learning_rate", settings["learning_rate"] * (_DECODER_RATE if gentle else 1))
         settings["sam_weights"] = Path(settings["sam_weights"]).name  # plans travel with the model; paths stay here
 
         size = settings["slice_size"]
@@ -46,6 +50,7 @@ class MoSEPlanner(ExtPlanner):
             input_channels=len(self.raw.channels),
             classes=len(table.structures),
             background=not table.overlapping,
+            follow_edges=settings["enlarging"] == "edges",
             float32=settings["precision"] == "float32",
             **{key: settings[key] for key in ("sam_model", "slice_size", "adapter_width", "experts", "top_k")},
         )
@@ -94,8 +99,10 @@ class MoSEPlanner(ExtPlanner):
         each_slice = element * tokens * (24 * sam.depth * sam.width + 24000 * len(self.table.structures))
         return int((0.85 * settings["memory_gb"] * 2**30 - weights) // each_slice)
 
-    def crops(self) -> bool:
-        return False
+    def crop(self, settings: Json) -> Crop:
+        """To the body, so that field of view and table do not move the shapes. Only CT says reliably what is air."""
+        safe = all(case.oriented and case.hounsfield[0] and case.body_shape for case in self.facts.values())
+        return "body" if settings["crop"] == "body" and self.raw.is_ct[0] and safe else "none"
 
     def label_manager(self) -> str:
         return "SigmoidLabelManager" if self.table.overlapping else "LabelManager"

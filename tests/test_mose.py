@@ -146,7 +146,9 @@ def test_weights_that_cannot_be_had_say_how_to_supply_them(monkeypatch, tmp_path
             locate_weights(source, "vit_b")
 
 
-@pytest.mark.parametrize("options", [{}, {"experts": 0}, {"input_channels": 4, "classes": 3, "background": True}])
+@pytest.mark.parametrize(
+    "options", [{}, {"experts": 0}, {"input_channels": 4, "classes": 3, "background": True, "follow_edges": True}]
+)
 @pytest.mark.parametrize("dense", [False, True])
 def test_every_trainable_parameter_gets_a_gradient(options, dense, device):
     network = tiny(float32=False, **options).to(device)
@@ -162,7 +164,7 @@ def test_every_trainable_parameter_gets_a_gradient(options, dense, device):
 
 @torch.no_grad()
 def test_each_slice_of_a_batch_gets_its_own_result():
-    network, images = tiny(classes=2).eval(), torch.rand(3, 1, 80, 80)
+    network, images = tiny(classes=2, follow_edges=True).eval(), torch.rand(3, 1, 80, 80)
     assert torch.allclose(network(images), torch.cat([network(image[None]) for image in images]), atol=1e-5)
 
 
@@ -187,7 +189,7 @@ def test_penalties_are_the_papers_as_means():
 
 
 def test_torch_compile_gives_the_same_values_and_gradients():
-    network, images = tiny(classes=2), torch.rand(2, 1, 80, 80)
+    network, images = tiny(classes=2, follow_edges=True), torch.rand(2, 1, 80, 80)
     compiled = torch.compile(network, backend="aot_eager")
     weights = [network.experts.dictionary, network.encoder.blocks[0].mlp_adapter.up.weight]
     assert_same_values_and_gradients(

@@ -17,7 +17,9 @@ def derived(method, number=1, shape=None, spacing=None, copies=1, **settings):
     """A configuration, for the data set as it is or as if its scans had this `shape` and `spacing`."""
     planner = registry.find(f"{method}Planner")(number)
     if shape:
-        case = replace(next(iter(planner.facts.values())), shape=shape, cropped_shape=shape, spacing=spacing)
+        case = replace(
+            next(iter(planner.facts.values())), shape=shape, nonzero_shape=shape, body_shape=shape, spacing=spacing
+        )
         planner.facts = {f"case_{index}": case for index in range(copies)}
     return planner.derive(settings, "name")["configurations"]["name"]
 
@@ -66,7 +68,7 @@ def test_thick_slices_get_flat_kernels_and_come_first(space):
     assert plans["spacing"] == [4.0, 0.6, 0.6] and plans["nnunet_ext"]["mirror_axes"] == [0]
     assert plans["architecture"]["arch_kwargs"]["kernel_sizes"][0] == [1, 3, 3]
     slices = derived("MoSE", **sagittal)
-    assert slices["nnunet_ext"]["layout"] == {"oriented": True, "first_axis": "sagittal", "crop": False}
+    assert slices["nnunet_ext"]["layout"] == {"oriented": True, "first_axis": "sagittal", "crop": "body"}
     assert slices["patch_size"] == [304, 304]
 
 
@@ -75,9 +77,11 @@ def test_the_paper_recipe(space):
     mose = settings_of(derived("MoSE", shape=[50, 512, 512], spacing=[5, 0.8, 0.8], copies=30, recipe="paper"))
     expected = {"adapter_width": 4, "learning_rate": 3e-3, "experts": 1024, "top_k": 512, "warmup_steps": 500}
     assert (expected | {"slice_size": 384, "ct_window": [-200, 400], "weight_decay": 0.1}).items() <= mose.items()
+    assert mose["decoder_learning_rate"] == 3e-3 and mose["enlarging"] == "bilinear"
     assert mose["epochs"] * mose["iterations"] * mose["batch_size"] == pytest.approx(150 * 1500, rel=0.02)
     short = settings_of(derived("MoSE", epochs=5, iterations=50))
     assert (short["warmup_steps"], short["lr_warmup_steps"]) == (50, 20)
+    assert short["decoder_learning_rate"] == pytest.approx(1.5e-4)
     dodrep = derived("DoDRep", recipe="paper")
     assert {"optimizer": "sgd", "learning_rate": 0.01, "batch_size": 16}.items() <= settings_of(dodrep).items()
     assert dodrep["nnunet_ext"]["intensities"]["0"] == {

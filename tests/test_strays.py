@@ -96,21 +96,21 @@ def test_four_cases_are_too_few_to_tell(space):
 
 def test_our_commands_and_the_stock_one_remove_the_same_strays(trained, tmp_path, monkeypatch):
     """The network is made to see liver in a corner of its larger slices."""
-    coarse = MoSE._coarse
+    run = MoSE._run
 
     def with_a_stray(self, images, dense):
-        (masks, *rest), usage = coarse(self, images, dense)
-        masks[(masks[:, 0] > 0).sum((1, 2)) > 12, 0, 1, 1] = 60
-        return [masks, *rest], usage
+        masks, *rest = run(self, images, dense)
+        masks[(masks[:, 0] > 0).sum((1, 2)) > 200, 0, 3:10, 3:10] = 60
+        return masks, *rest
 
-    monkeypatch.setattr(MoSE, "_coarse", with_a_stray)
+    monkeypatch.setattr(MoSE, "_run", with_a_stray)
     scan, _ = phantom(100, (16, 40, 36), (-150, 160))
     write_scan(tmp_path / "in" / "case_0000.nii.gz", scan)
     model = Model(trained.mose)
     raw = model.predict(scan, Options(keep_strays=True)).labels.voxels
     expected = raw.copy()
     expected[stray_voxels(raw, model.table.structures, ["liver", "cancer"])] = 0
-    assert raw[:, :6, :6].sum() >= 10 and not expected[:, :6, :6].any() and expected.sum() > 100
+    assert raw[:, :12, :6].sum() >= 10 and not expected[:, :12, :6].any() and expected.sum() > 100
 
     found = model.predict(scan, Options(masks=True, probabilities=True))
     assert np.array_equal(found.labels.voxels, expected) and np.array_equal(found.extras["masks"][0], expected == 1)

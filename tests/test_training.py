@@ -224,7 +224,7 @@ def test_the_warm_up_is_dense_and_the_rate_changes_at_every_step(liver, monkeypa
     calls = []
 
     def record(module, inputs):
-        calls.append((module.training, inputs[1], trainer.optimizer.param_groups[0]["lr"]))
+        calls.append((module.training, inputs[1], trainer.optimizer.param_groups[1]["lr"]))
 
     trainer.model.experts.register_forward_pre_hook(record)
     trainer.run_training()

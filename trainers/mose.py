@@ -24,8 +24,10 @@ class MoSETrainer(ExtTrainer):
             load_sam(self.model, locate_weights(source, self.settings["sam_model"]))
 
     def learning_rate_of(self, parameter_name: str) -> float:
-        untrained = parameter_name.startswith(("experts.", "decoder.class_"))
-        return float(self.settings["expert_learning_rate" if untrained else "learning_rate"])
+        if parameter_name.startswith(("experts.", "decoder.class_", "edge_strength")):
+            return float(self.settings["expert_learning_rate"])
+        in_decoder = parameter_name.startswith("decoder.")
+        return float(self.settings["decoder_learning_rate" if in_decoder else "learning_rate"])
 
     def _build_loss(self) -> SegmentationLoss:
         regions, share = [structure.values for structure in self.table.structures], self.settings["dice_weight"]

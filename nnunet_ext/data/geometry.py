@@ -33,6 +33,11 @@ class Orientation:
         moved = np.moveaxis(array, [axis - 3 for axis in self.order], (-3, -2, -1))
         return np.flip(moved, tuple(axis - 3 for axis in range(3) if self.flips[axis]))
 
+    def move(self, box: tuple[slice, ...], shape: tuple[int, ...]) -> tuple[slice, ...]:
+        """Where `apply` puts this `box` of an array of `shape`."""
+        sides = zip(self.permute(box), self.permute(shape), self.flips)
+        return tuple(slice(length - side.stop, length - side.start) if flip else side for side, length, flip in sides)
+
     def inverse(self) -> "Orientation":
         order = tuple(self.order.index(axis) for axis in range(3))
         return Orientation(order, tuple(self.flips[axis] for axis in order))

@@ -12,19 +12,13 @@ from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager
 from ..errors import InputError
 from ..files import OUR_KEY, Json, copy_file, new_folder, read_json, remove_unfinished
 from ..parallel import map_cases
+from .cropping import Box, Crop, body_box, nonzero_box, whole_box
 from .dataset import Case, RawDataset
 from .geometry import FIRST_AXES, Array, Orientation, canonical_orientation
-from .masks import bounding_box
 from .normalization import require_hounsfield, stated_ct_offset
 from .readers import direction_of, read_labels
 from .resampling import OrientedShape
 from .scans import MOST_VOXELS
-
-
-def nonzero_box(data: Array) -> tuple[slice, ...]:
-    """The smallest box (z, y, x) that holds every non-zero voxel of `data` (C, z, y, x), or all of it if none is."""
-    box = bounding_box(data)[1:]
-    return box if box[0].stop else tuple(slice(0, side) for side in data.shape[1:])
 
 
 @dataclass(frozen=True)
@@ -34,18 +28,29 @@ class Layout:
     oriented: bool
     """False for pictures, which have no anatomical directions."""
     first_axis: str
-    crop: bool
+    crop: Crop
 
     def orientation(self, properties: Json) -> Orientation:
-        direction = direction_of(properties) if self.oriented else np.eye(3)
-        if direction is None:
-            raise InputError("The image's properties lack its direction. Read it with the reader that the plans name.")
-        canonical = canonical_orientation(direction)
+        canonical = self._canonical(properties)
         return canonical.with_first(self.axis(canonical.permute(properties["spacing"])))
+
+    def box(self, data: Array, properties: Json, water: float) -> Box:
+        """What is kept of `data` (C, z, y, x), along the axes in which it was read."""
+        if self.crop != "body":
+            return nonzero_box(data) if self.crop == "nonzero" else whole_box(data.shape[1:])
+        canonical = self._canonical(properties)
+        ct = canonical.apply(data[0])
+        return canonical.inverse().move(body_box(ct, water), ct.shape)
 
     def axis(self, canonical_spacing: list[float]) -> int:
         """The canonical axis that comes first."""
         return int(np.argmax(canonical_spacing)) if self.first_axis == "thickest" else FIRST_AXES.index(self.first_axis)
+
+    def _canonical(self, properties: Json) -> Orientation:
+        direction = direction_of(properties) if self.oriented else np.eye(3)
+        if direction is None:
+            raise InputError("The image's properties lack its direction. Read it with the reader that the plans name.")
+        return canonical_orientation(direction)
 
 
 class CanonicalPreprocessor(DefaultPreprocessor):
@@ -87,7 +92,8 @@ class CanonicalPreprocessor(DefaultPreprocessor):
             raise InputError(f"The model takes {len(ours['intensities'])} channels, not {len(data)}. Supply each once.")
         layout = Layout(**ours["layout"])
         orientation = layout.orientation(properties)
-        box = nonzero_box(data) if layout.crop else tuple(slice(0, side) for side in data.shape[1:])
+        offset = stated_ct_offset() if self.ct_offset is None else self.ct_offset
+        box = layout.box(data, properties, offset if offset and seg is None else 0)
         properties["shape_before_cropping"] = data.shape[1:]
         properties["bbox_used_for_cropping"] = [[side.start, side.stop] for side in box]
         data = data[:, *box]
@@ -97,7 +103,7 @@ class CanonicalPreprocessor(DefaultPreprocessor):
         spacing = orientation.permute(properties["spacing"])
         resampling = _target_shape(data.shape[1:], spacing, configuration), spacing, configuration.spacing
         if seg is None:  # training data has been through the checks
-            self._to_hounsfield(data, ours["intensities"])
+            _to_hounsfield(data, ours["intensities"], offset)
         outside = -(~data.any(0, keepdims=True)).astype(np.int8) if any(configuration.use_mask_for_norm) else [None]
         data = self._normalize(data, outside, configuration, ours["intensities"])
         data = configuration.resampling_fn_data(data, *resampling)
@@ -108,14 +114,6 @@ class CanonicalPreprocessor(DefaultPreprocessor):
             annotated = [[-1, *labels.all_labels]] if labels.has_ignore_label else []
             properties["class_locations"] = self._sample_foreground_locations(seg, classes + annotated)
         return data, seg, properties
-
-    def _to_hounsfield(self, data: Array, intensities: dict[str, Json]) -> None:
-        offset = stated_ct_offset() if self.ct_offset is None else self.ct_offset
-        for channel, window in zip(data, intensities.values()):
-            if offset is None and window.get("hounsfield"):
-                require_hounsfield(channel)
-            elif offset and "hounsfield" in window:
-                channel -= offset
 
     def run(
         self, dataset_name_or_id: int | str, configuration_name: str, plans_identifier: str, num_processes: int
@@ -139,6 +137,14 @@ class CanonicalPreprocessor(DefaultPreprocessor):
                     copy_file(case.label, dataset.preprocessed / "gt_segmentations" / (case.name + dataset.file_ending))
 
                 map_cases(save, dataset.cases, "Preprocessing", workers)
+
+
+def _to_hounsfield(data: Array, intensities: dict[str, Json], offset: float | None) -> None:
+    for channel, window in zip(data, intensities.values()):
+        if offset is None and window.get("hounsfield"):
+            require_hounsfield(channel)
+        elif offset and "hounsfield" in window:
+            channel -= offset
 
 
 def _target_shape(shape: tuple[int, ...], spacing: list[float], configuration: ConfigurationManager) -> list[int]:

@@ -11,11 +11,11 @@ from scipy import ndimage
 from ..errors import InputError
 from ..files import FORMAT_VERSION, Json, digest_of, read_json, write_json
 from ..parallel import map_cases
+from .cropping import Crop, body_box, nonzero_box, shape_of
 from .dataset import Case, RawDataset
 from .geometry import Array, Orientation, canonical_orientation
 from .masks import Pieces, bounding_box, mask_of
 from .normalization import is_hounsfield, thinned
-from .preprocessing import nonzero_box
 from .readers import direction_of, read_labels, reader_for
 from .tasks import MOST_LABEL_VALUES, Structure
 
@@ -31,7 +31,9 @@ class CaseFacts:
     error: str | None = None
     """Why the case cannot be read. The other fields are then empty."""
     shape: list[int] = field(default_factory=list)
-    cropped_shape: list[int] = field(default_factory=list)
+    nonzero_shape: list[int] = field(default_factory=list)
+    body_shape: list[int] = field(default_factory=list)
+    """Of the box around the body. Empty if a structure leaves it."""
     spacing: list[float] = field(default_factory=list)
     oriented: bool = False
     at_origin: bool = False
@@ -49,6 +51,9 @@ class CaseFacts:
     content: str = ""
     """A hash of all that preprocessing depends on."""
 
+    def shape_after(self, crop: Crop) -> list[int]:
+        return {"none": self.shape, "nonzero": self.nonzero_shape, "body": self.body_shape}[crop]
+
 
 Survey = dict[str, CaseFacts]
 
@@ -63,7 +68,7 @@ def survey(dataset: RawDataset, cache: Path | None = None) -> Survey:
 
     def entry_of(case: Case) -> Json:
         files = [file.stat() for file in (*case.images, case.label) if file.is_file()]
-        declared = type(reader).__name__, dataset.channels, dataset.json["labels"]
+        declared = type(reader).__name__, dataset.channels, dataset.json["labels"], list(vars(CaseFacts()))
         stamp = digest_of([*declared, *((file.st_size, file.st_mtime_ns) for file in files)])
         if (old := known.get(case.name)) and old["stamp"] == stamp and not old["facts"]["error"]:
             return dict(old)
@@ -94,7 +99,8 @@ def _examine(reader: BaseReaderWriter, case: Case, dataset: RawDataset) -> CaseF
     spacing = [float(f"{length:.6g}") for length in orientation.permute(properties["spacing"])]
     return CaseFacts(
         shape=list(labels.shape),
-        cropped_shape=[side.stop - side.start for side in nonzero_box(image)],
+        nonzero_shape=shape_of(nonzero_box(image)),
+        body_shape=_body_shape(image[0], labels, dataset.table.values),
         spacing=spacing,
         oriented=direction is not None,
         at_origin=grid is not None and not grid.affine[:3, 3].any(),
@@ -110,6 +116,12 @@ def _examine(reader: BaseReaderWriter, case: Case, dataset: RawDataset) -> CaseF
             [scan, _hash(labels), list(map(float, properties["spacing"])), grid and grid.affine.tolist()]
         ),
     )
+
+
+def _body_shape(ct: Array, labels: Array, values: list[int]) -> list[int]:
+    box, outside = body_box(ct), np.ones(labels.shape[1:], bool)
+    outside[box[1:]] = False
+    return [] if mask_of(labels.reshape(len(labels), -1).compress(outside.ravel(), 1), values).any() else shape_of(box)
 
 
 def _solidity(labels: Array, structures: list[Structure], spacing: list[float]) -> dict[str, float]:

@@ -59,7 +59,7 @@ def describe_preprocessing(source: StoredModel, table: TaskTable) -> Json:
         "format_version": FORMAT_VERSION,
         "orientation": "LPS",
         "first_axis": ours["layout"]["first_axis"],
-        "crop_to_nonzero": ours["layout"]["crop"],
+        "crop": ours["layout"]["crop"],
         "normalization": [{"scheme": scheme, "nonzero_only": masked, **window} for scheme, masked, window in schemes],
         "spacing": None if planar else configuration["spacing"],
         "patch_size": configuration["patch_size"],

@@ -13,6 +13,7 @@ from ..kernels.derived import cast_linears_once
 from ..kernels.network import TunedNetwork
 from .decoder import PromptedDecoder
 from .encoder import PIXELS_PER_TOKEN, SAM_SIZES, adapted_encoder
+from .enlarging import enlarged, enlarged_along_edges
 from .experts import ShapeExperts
 
 _SAM_MEAN, _SAM_DEVIATION = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)  # of images from 0 to 255
@@ -30,7 +31,8 @@ class MoSEOutput(NamedTuple):
 class MoSE(TunedNetwork):
     """With `experts=0` this is the paper's baseline, SAM with adapters only.
 
-    With `background=True`, logits gain a first channel of zeros, for a softmax over exclusive classes.
+    With `background=True`, logits gain a first channel of zeros, for a softmax over exclusive classes. With
+    `follow_edges=True`, SAM's masks are enlarged along the slice's edges.
     """
 
     mean: Tensor
@@ -47,6 +49,7 @@ class MoSE(TunedNetwork):
         adapter_width: int = 4,
         experts: int = 1024,
         top_k: int = 512,
+        follow_edges: bool = False,
         float32: bool = False,
     ) -> None:
         super().__init__(float32)
@@ -56,6 +59,7 @@ class MoSE(TunedNetwork):
         self.encoder = adapted_encoder(size, slice_size, adapter_width)
         self.experts = ShapeExperts(size.embedding_width, grid, experts, top_k, classes) if experts else None
         self.decoder = PromptedDecoder(size.embedding_width, grid, classes, prompted=experts > 0)
+        self.edge_strength = nn.Parameter(torch.ones(classes)) if follow_edges else None
         self.register_buffer("mean", torch.tensor(_SAM_MEAN)[:, None, None] / 255)
         self.register_buffer("deviation", torch.tensor(_SAM_DEVIATION)[:, None, None] / 255)
         cast_linears_once(self)
@@ -66,36 +70,35 @@ class MoSE(TunedNetwork):
         `dense` keeps every code, as the warm-up does.
         """
         if everything:
-            (masks, *shapes), usage = self._coarse(images, dense)
-            return MoSEOutput(self._full_logits(masks), self._full_logits(*shapes) if shapes else None, usage)
-        return self.replayed(dense, lambda slices: self._full_logits(self._coarse(slices, dense)[0][0]), images)
+            masks, shapes, usage = self._run(images, dense)
+            shapes = None if shapes is None else self._with_background(enlarged(shapes))
+            return MoSEOutput(self._with_background(masks), shapes, usage)
+        return self.replayed(dense, lambda slices: self._with_background(self._run(slices, dense)[0]), images)
 
     def predict(self, images: Tensor, shape_map: bool = False) -> Tensor:
         """SAM's logits without a background channel (B, K, S, S). With `shape_map`, that map's K channels follow."""
 
         def logits(slices: Tensor) -> Tensor:
-            return _enlarged(torch.cat(self._coarse(slices, dense=False)[0][: 1 + shape_map], 1))
+            masks, shapes, _ = self._run(slices, dense=False)
+            return torch.cat([masks, enlarged(shapes)], 1) if shape_map and shapes is not None else masks
 
         return self.replayed(("predict", shape_map), logits, images)
 
-    def _coarse(self, images: Tensor, dense: bool) -> tuple[list[Tensor], Tensor | None]:
-        """SAM's logits and any shape map's, at a quarter of the slice's size, and the experts' usage."""
-        dtype = self.compute_dtype(images)
+    def _run(self, images: Tensor, dense: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """SAM's logits, and with experts, the shape map's at a quarter of that size and the experts' usage."""
+        dtype, shapes, usage = self.compute_dtype(images), None, None
         with torch.autocast(images.device.type, dtype, enabled=dtype != images.dtype, cache_enabled=False):
             embeddings = self.encoder((self.to_rgb(images) - self.mean) / self.deviation)
-            if self.experts is None:
-                return [self.decoder(embeddings, None)], None
-            shapes, usage = self.experts(embeddings, dense)
-            return [self.decoder(embeddings, shapes.sigmoid()), shapes], usage / self.experts.side**2
+            if self.experts is not None:
+                shapes, usage = self.experts(embeddings, dense)
+                usage = usage / self.experts.side**2
+            masks = self.decoder(embeddings, None if shapes is None else shapes.sigmoid())
+        if self.edge_strength is None:
+            return enlarged(masks), shapes, usage
+        return enlarged_along_edges(masks, images.mean(1, keepdim=True), self.edge_strength), shapes, usage
 
-    def _full_logits(self, coarse: Tensor) -> Tensor:
-        """At the slice's size, and with any background channel."""
-        logits = _enlarged(coarse)
+    def _with_background(self, logits: Tensor) -> Tensor:
         return F.pad(logits, (0, 0, 0, 0, 1, 0)) if self.background else logits
-
-
-def _enlarged(logits: Tensor) -> Tensor:
-    return F.interpolate(logits.contiguous(), scale_factor=4, mode="bilinear")
 
 
 def _channel_mixer(channels: int) -> nn.Module:

@@ -1,0 +1,51 @@
+"""The part of a scan that a network sees."""
+
+import math
+from typing import Literal
+
+import numpy as np
+from scipy import ndimage
+
+from .geometry import Array
+from .masks import Pieces, bounding_box
+
+Box = tuple[slice, ...]
+Crop = Literal["none", "nonzero", "body"]
+
+_AIR_HU, _ABOVE_FLOOR_HU = -500, 25  # a scan that was clipped to a window has its air at that window's floor
+_SAMPLES = 64, 128, 128
+_SMALLEST_LIMB = 0.02  # as a share of the trunk
+_MARGIN = 0.025
+
+
+def whole_box(shape: tuple[int, ...]) -> Box:
+    return tuple(slice(0, side) for side in shape)
+
+
+def nonzero_box(data: Array) -> Box:
+    """The smallest box (z, y, x) that holds every non-zero voxel of `data` (C, z, y, x), or all of it if none is."""
+    box = bounding_box(data)[1:]
+    return box if box[0].stop else whole_box(data.shape[1:])
+
+
+def body_box(ct: Array, water: float = 0) -> Box:
+    """All axial slices of `ct`, which is in canonical orientation, cut to the trunk and limbs with a margin.
+
+    The table's shell is too thin to count, and its rails are too small.
+    """
+    steps = [math.ceil(side / most) for side, most in zip(ct.shape, _SAMPLES)]
+    sample = ct[tuple(slice(None, None, step) for step in steps)]
+    tissue = sample > max(water + _AIR_HU, float(sample.min()) + _ABOVE_FLOOR_HU)
+    if not (tissue := ndimage.binary_opening(tissue, np.ones((1, 2, 2)))).any():
+        return whole_box(ct.shape)
+    pieces = Pieces(tissue)
+    tissue[pieces.box] = (pieces.sizes >= _SMALLEST_LIMB * pieces.sizes.max())[pieces.numbers]
+    box = [slice(0, len(ct))]
+    for side, step, length in list(zip(bounding_box(tissue), steps, ct.shape))[1:]:
+        margin = math.ceil(_MARGIN * step * (side.stop - side.start))
+        box.append(slice(max(0, step * side.start - margin), min(length, step * side.stop + margin)))
+    return tuple(box)
+
+
+def shape_of(box: Box) -> list[int]:
+    return [side.stop - side.start for side in box]
