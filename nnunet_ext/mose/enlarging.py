@@ -15,7 +15,7 @@ def enlarged(coarse: Tensor) -> Tensor:
 
 
 def enlarged_along_edges(logits: Tensor, guide: Tensor, strength: Tensor) -> Tensor:
-    """He and Sun's fast guided filter, from `logits` (B, K, S/4, S/4) and a `guide` (B, 1, S, S) to (B, K, S, S).
+    """A guided filter, from `logits` (B, K, S/4, S/4) and a `guide` (B, 1, S, S) to (B, K, S, S).
 
     Each neighbourhood's logits are fitted as a linear function of the guide, which is then read at every pixel. The fit
     blurs what the guide does not show, so each class has a `strength` (K,): at 0, the result is `enlarged(logits)`.
