@@ -12,7 +12,8 @@ from .masks import Pieces, bounding_box
 Box = tuple[slice, ...]
 Crop = Literal["none", "nonzero", "body"]
 
-_AIR_HU, _ABOVE_FLOOR_HU = -500, 25  # a scan that was clipped to a window has its air at that window's floor
+_BELOW_FAT_HU = -200
+_ABOVE_FLOOR_HU = 25  # a scan that was clipped to a window has its air at that window's floor
 _SAMPLES = 64, 128, 128
 _SMALLEST_LIMB = 0.02  # as a share of the trunk
 _MARGIN = 0.025
@@ -35,7 +36,7 @@ def body_box(ct: Array, water: float = 0) -> Box:
     """
     steps = [math.ceil(side / most) for side, most in zip(ct.shape, _SAMPLES)]
     sample = ct[tuple(slice(None, None, step) for step in steps)]
-    tissue = sample > max(water + _AIR_HU, float(sample.min()) + _ABOVE_FLOOR_HU)
+    tissue = sample > max(water + _BELOW_FAT_HU, float(sample.min()) + _ABOVE_FLOOR_HU)
     if not (tissue := ndimage.binary_opening(tissue, np.ones((1, 2, 2)))).any():
         return whole_box(ct.shape)
     pieces = Pieces(tissue)
