@@ -64,8 +64,8 @@ def contestant(job: Job, name: str) -> tuple[nn.Module, Callable[[], Iterable[Te
         return network, lambda: [network(images[:, :1])]
     if name.startswith("ours"):
         if job.method == "MoSE":
-            experts = {"experts": job.experts, "top_k": job.experts // 2}
-            network = MoSE(classes=2, adapter_width=192, slice_size=job.size[0], follow_edges=True, **experts)
+            default = partial(MoSE, classes=2, adapter_width=192, follow_edges=True)
+            network = default(slice_size=job.size[0], experts=job.experts, top_k=job.experts // 2)
             return (
                 network,
                 lambda: network(images[:, :1], everything=True) if job.training else [network(images[:, :1])],

@@ -78,7 +78,7 @@ class MoSEPlanner(ExtPlanner):
         A lesion varies in size and may have satellites. A thin organ is often predicted with gaps.
         """
         names, volumes, structures = [], self.volumes_ml(), self.table.structures
-        for structure in (s for s in structures if not any(other.contains(s) for other in structures)):
+        for structure in (s for s in structures if s.is_outermost(structures)):
             solidities = [case.solidity.get(structure.name, 0) for case in self.facts.values()]
             solidity = np.percentile(solidities, _OUTLIERS, method="lower")
             small, large = np.percentile(volumes[structure.name], (_OUTLIERS, 100 - _OUTLIERS))

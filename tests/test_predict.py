@@ -18,6 +18,7 @@ from nnunet_ext import InputError, Model, Options
 from nnunet_ext.data.geometry import Grid
 from nnunet_ext.data.phantoms import phantom
 from nnunet_ext.data.scans import Scan, read_scan, write_scan
+from nnunet_ext.data.tasks import TaskTable
 
 
 @pytest.fixture
@@ -229,6 +230,14 @@ def test_agreement_is_the_soft_dice_of_both_predictions_and_falls_on_a_strange_s
     turned, plain = map(float, column(trained.mose))
     assert plain == round(usual.agreement, 4) and turned < plain - 0.1
     assert column(trained.dodrep) == ["", ""]
+
+
+def test_agreement_leaves_out_a_structure_inside_another(trained, scan):
+    model, logits = Model(trained.mose), torch.tensor([0.75, 0.9, 0.5, 0.1]).logit()  # SAM's, then the shape maps'
+    regions = {"labels": {"background": 0, "liver": [1, 2], "cancer": 2}, "regions_class_order": [1, 2]}
+    model.segmenter.table = TaskTable.of(regions, "Dataset001_Liver")
+    model.segmenter.networks[0].predict = lambda tiles, shape_map: logits[:, None, None] + 0 * tiles
+    assert model.predict(scan).agreement == pytest.approx(2 * 0.75 * 0.5 / (0.75 + 0.5), abs=1e-4)
 
 
 class RunsCode:

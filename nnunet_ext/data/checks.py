@@ -104,7 +104,7 @@ def _sides(dataset: RawDataset, facts: Survey) -> Iterator[Finding]:
     for structure in table.structures:
         key = str(structure.value)
         centres = {name: case.leftness[key] for name, case in facts.items() if key in case.leftness and case.oriented}
-        if len(centres) < 4 or any(outer.contains(structure) for outer in table.structures):
+        if len(centres) < 4 or not structure.is_outermost(table.structures):
             continue
         usual = statistics.median(centres.values())
         opposite = [name for name, centre in centres.items() if centre * math.copysign(1, usual) < -OFF_CENTRE]

@@ -24,6 +24,9 @@ class Structure:
         """What nnU-Net's summary.json calls it."""
         return self.values if len(self.values) > 1 else self.value
 
+    def is_outermost(self, structures: Sequence["Structure"]) -> bool:
+        return not any(other.contains(self) for other in structures)
+
     def contains(self, other: "Structure") -> bool:
         return set(other.values) < set(self.values)
 

@@ -18,8 +18,7 @@ def model_card(source: StoredModel, table: TaskTable) -> str:
         "Trainer": _text(source.checkpoint(source.folds[0])["trainer_name"]),
         "Folds": ", ".join(source.folds),
         "Modality": _text(", ".join(source.channels)),
-        "Spacing": f"{grid} mm"
-        + (" (typical: slices are resized)" if len(configuration["spacing"]) == 2 else ""),
+        "Spacing": f"{grid} mm" + (" (typical: slices are resized)" if len(configuration["spacing"]) == 2 else ""),
         "Training data": f"{training['cases']} scans, {_span(training['scan_length_mm'])} mm long",
         "Training length": f"{settings['epochs'] * settings['iterations']} steps of {settings['batch_size']}",
         "Versions": ", ".join(f"{package} {version(package)}" for package in ("nnunet-ext", "nnunetv2", "torch")),

@@ -50,7 +50,7 @@ class Segmentation:
     extras: dict[str, Array] = field(default_factory=dict)
     """Those of `masks`, `probabilities` and `shape_map` that were asked for."""
     agreement: float | None = None
-    """The soft Dice between SAM's masks and the shape maps, where there are any."""
+    """The soft Dice between SAM's masks and any shape maps, over the structures that lie inside no other."""
 
     def erase(self, where: Array) -> None:
         lost = self.labels[where]
@@ -153,7 +153,8 @@ class Segmenter:
             start += slab.shape[1]
         result = Segmentation(structures, arrays.pop("labels"), voxels.tolist(), arrays)
         if overlaps:
-            shared, total = torch.stack(overlaps).sum(0).tolist()
+            outermost = [index for index, each in enumerate(structures) if each.is_outermost(structures)]
+            shared, total = torch.stack(overlaps)[..., outermost].sum((0, 2)).tolist()
             result.agreement = 2 * shared / total if total else 1.0
         if self.one_piece and not keep_strays:
             result.erase(stray_voxels(result.labels, structures, self.one_piece))
@@ -161,9 +162,9 @@ class Segmenter:
 
 
 def _overlap(logits: Tensor, exclusive: bool) -> Tensor:
-    """The two sums of a soft Dice between the halves of `logits`, at the network's own quarter resolution."""
+    """Each structure's two sums (2, K) of a soft Dice between the halves of `logits`, at a quarter resolution."""
     masks, shapes = (_probabilities(half, exclusive) for half in logits[..., ::4, ::4].chunk(2))
-    return torch.stack([(masks * shapes).sum(), (masks + shapes).sum()])
+    return torch.stack([masks * shapes, masks + shapes]).flatten(2).sum(2)
 
 
 def _probabilities(logits: Tensor, exclusive: bool) -> Tensor:
