@@ -92,8 +92,8 @@ class CanonicalPreprocessor(DefaultPreprocessor):
             raise InputError(f"The model takes {len(ours['intensities'])} channels, not {len(data)}. Supply each once.")
         layout = Layout(**ours["layout"])
         orientation = layout.orientation(properties)
-        offset = stated_ct_offset() if self.ct_offset is None else self.ct_offset
-        box = layout.box(data, properties, offset if offset and seg is None else 0)
+        offset = self._stated_offset() if seg is None else 0  # training data has been through the checks
+        box = layout.box(data, properties, offset or 0)
         properties["shape_before_cropping"] = data.shape[1:]
         properties["bbox_used_for_cropping"] = [[side.start, side.stop] for side in box]
         data = data[:, *box]
@@ -102,8 +102,7 @@ class CanonicalPreprocessor(DefaultPreprocessor):
         data = np.array(orientation.apply(data), np.float32, order="C")
         spacing = orientation.permute(properties["spacing"])
         resampling = _target_shape(data.shape[1:], spacing, configuration), spacing, configuration.spacing
-        if seg is None:  # training data has been through the checks
-            _to_hounsfield(data, ours["intensities"], offset)
+        _to_hounsfield(data, ours["intensities"], offset)
         outside = -(~data.any(0, keepdims=True)).astype(np.int8) if any(configuration.use_mask_for_norm) else [None]
         data = self._normalize(data, outside, configuration, ours["intensities"])
         data = configuration.resampling_fn_data(data, *resampling)
@@ -114,6 +113,9 @@ class CanonicalPreprocessor(DefaultPreprocessor):
             annotated = [[-1, *labels.all_labels]] if labels.has_ignore_label else []
             properties["class_locations"] = self._sample_foreground_locations(seg, classes + annotated)
         return data, seg, properties
+
+    def _stated_offset(self) -> float | None:
+        return stated_ct_offset() if self.ct_offset is None else self.ct_offset
 
     def run(
         self, dataset_name_or_id: int | str, configuration_name: str, plans_identifier: str, num_processes: int

@@ -33,7 +33,7 @@ class CaseFacts:
     shape: list[int] = field(default_factory=list)
     nonzero_shape: list[int] = field(default_factory=list)
     body_shape: list[int] = field(default_factory=list)
-    """Of the box around the body. Empty if a structure leaves it."""
+    """Of the box around the body. Empty if a structure leaves it, or the first channel is not CT."""
     spacing: list[float] = field(default_factory=list)
     oriented: bool = False
     at_origin: bool = False
@@ -100,7 +100,7 @@ def _examine(reader: BaseReaderWriter, case: Case, dataset: RawDataset) -> CaseF
     return CaseFacts(
         shape=list(labels.shape),
         nonzero_shape=shape_of(nonzero_box(image)),
-        body_shape=_body_shape(image[0], labels, dataset.table.values),
+        body_shape=_body_shape(image[0], labels, dataset.table.values) if dataset.is_ct[0] else [],
         spacing=spacing,
         oriented=direction is not None,
         at_origin=grid is not None and not grid.affine[:3, 3].any(),
@@ -132,7 +132,7 @@ def _solidity(labels: Array, structures: list[Structure], spacing: list[float]) 
             pieces = Pieces(mask_of(labels[box], structure.values))
             if (size := pieces.sizes.max()) >= _WHOLE * pieces.sizes.sum():
                 main = bounding_box(pieces.numbers == pieces.sizes.argmax())
-                length = max((side.stop - side.start) * step for side, step in zip(main, spacing))
+                length = max(side * step for side, step in zip(shape_of(main), spacing))
                 solidity[structure.name] = round(float(size * np.prod(spacing) / length**3), 4)
     return solidity
 
