@@ -57,7 +57,7 @@ def comparison() -> dict[str, Scores]:
 
 def validation(settings: list[str], trainer: str = "MoSETrainer") -> Scores:
     held_out, scores = Model(model("0", settings, trainer)[0]), dict[str, list[float]]()
-    for shift, scan, expected in shifted(4, SHIFTS):
+    for shift, scan, expected in shifted(1, SHIFTS):
         scores.setdefault(shift, []).append(dice(held_out.predict(scan).labels.voxels > 0, expected))
     means = {shift: float(np.mean(each)) for shift, each in scores.items()}
     return means | {"mean": float(np.mean(list(means.values())))}

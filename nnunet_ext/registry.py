@@ -33,7 +33,7 @@ MODULE_OF = {
     "resample_image": "data.resampling",
     "resample_labels": "data.resampling",
     "resample_logits": "data.resampling",
-    "resample_logits_without_strays": "inference.strays",
+    "resample_organ_logits": "inference.stock",
     "SigmoidLabelManager": "data.label_managers",
     "MergedLabelManager": "data.label_managers",
     "ScanIO": "data.readers",

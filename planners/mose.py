@@ -60,31 +60,32 @@ class MoSEPlanner(ExtPlanner):
             "spacing": (np.median(self.shapes * self.spacings, 0)[1:] / size).round(6).tolist(),
             "architecture": network,
         }
-        if one_piece := self._one_piece() if settings["strays"] == "remove" else []:
-            structures = [[s.name, list(s.values), s.value] for s in table.structures]
-            configuration |= {
-                "resampling_fn_probabilities": "resample_logits_without_strays",
-                "resampling_fn_probabilities_kwargs": {
-                    "planar": True,
-                    "structures": structures,
-                    "one_piece": one_piece,
-                },
-            }
-        return configuration, {"mirror_axes": [], "mean_shares": self._mean_shares()}
+        return configuration | self._organ_rules(settings), {"mirror_axes": [], "mean_shares": self._mean_shares()}
 
-    def _one_piece(self) -> list[str]:
-        """The structures whose small, separate pieces are surely wrong: single, solid organs of a steady size.
+    def _organ_rules(self, settings: Json) -> Json:
+        """The configuration's entries for what prediction does to one-piece organs."""
+        sizes_mm = self._one_piece()
+        one_piece, blending = list(sizes_mm) if settings["strays"] == "remove" else [], settings["blending"]
+        blending_mm = {name: float(f"{blending * size:.3g}") for name, size in sizes_mm.items() if blending}
+        if not one_piece and not blending_mm:
+            return {}
+        structures = [[s.name, list(s.values), s.value] for s in self.table.structures]
+        rules = {"planar": True, "structures": structures, "one_piece": one_piece, "blending_mm": blending_mm}
+        return {"resampling_fn_probabilities": "resample_organ_logits", "resampling_fn_probabilities_kwargs": rules}
+
+    def _one_piece(self) -> dict[str, float]:
+        """The single, solid organs of a steady size, each with the side in mm of a cube of its median volume.
 
         A lesion varies in size and may have satellites. A thin organ is often predicted with gaps.
         """
-        names, volumes, structures = [], self.volumes_ml(), self.table.structures
+        sizes_mm, volumes, structures = {}, self.volumes_ml(), self.table.structures
         for structure in (s for s in structures if s.is_outermost(structures)):
             solidities = [case.solidity.get(structure.name, 0) for case in self.facts.values()]
             solidity = np.percentile(solidities, _OUTLIERS, method="lower")
             small, large = np.percentile(volumes[structure.name], (_OUTLIERS, 100 - _OUTLIERS))
             if len(self.facts) >= _FEWEST_CASES and solidity >= _LEAST_SOLIDITY and large <= _SIZE_RANGE * small:
-                names.append(structure.name)
-        return names
+                sizes_mm[structure.name] = 10 * float(np.cbrt(np.median(volumes[structure.name])))
+        return sizes_mm
 
     def _mean_shares(self) -> dict[str, float]:
         """How much of a scan each structure fills."""

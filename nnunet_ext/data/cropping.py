@@ -29,15 +29,24 @@ def nonzero_box(data: Array) -> Box:
     return box if box[0].stop else whole_box(data.shape[1:])
 
 
+def sample_steps(shape: tuple[int, ...]) -> list[int]:
+    """The strides of a sample that is fine enough to find the body in."""
+    return [math.ceil(side / most) for side, most in zip(shape, _SAMPLES)]
+
+
+def tissue_in(sample: Array, water: float = 0) -> Array:
+    """Where a `sample` of axial CT slices is denser than lung. The table's shell is too thin to count."""
+    dense = sample > max(water + _BELOW_FAT_HU, float(sample.min()) + _ABOVE_FLOOR_HU)
+    return np.asarray(ndimage.binary_opening(dense, np.ones((1, 2, 2))))
+
+
 def body_box(ct: Array, water: float = 0) -> Box:
     """All axial slices of `ct`, which is in canonical orientation, cut to the trunk and limbs with a margin.
 
-    The table's shell is too thin to count, and its rails are too small.
+    The table's rails are too small to count.
     """
-    steps = [math.ceil(side / most) for side, most in zip(ct.shape, _SAMPLES)]
-    sample = ct[tuple(slice(None, None, step) for step in steps)]
-    tissue = sample > max(water + _BELOW_FAT_HU, float(sample.min()) + _ABOVE_FLOOR_HU)
-    if not (tissue := ndimage.binary_opening(tissue, np.ones((1, 2, 2)))).any():
+    steps = sample_steps(ct.shape)
+    if not (tissue := tissue_in(ct[tuple(slice(None, None, step) for step in steps)], water)).any():
         return whole_box(ct.shape)
     pieces = Pieces(tissue)
     tissue[pieces.box] = (pieces.sizes >= _SMALLEST_LIMB * pieces.sizes.max())[pieces.numbers]

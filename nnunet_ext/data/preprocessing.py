@@ -97,7 +97,7 @@ class CanonicalPreprocessor(DefaultPreprocessor):
         properties["shape_before_cropping"] = data.shape[1:]
         properties["bbox_used_for_cropping"] = [[side.start, side.stop] for side in box]
         data = data[:, *box]
-        properties["shape_after_cropping_and_before_resampling"] = OrientedShape.of(data.shape[1:], orientation)
+        shape = properties["shape_after_cropping_and_before_resampling"] = OrientedShape.of(data.shape[1:], orientation)
 
         data = np.array(orientation.apply(data), np.float32, order="C")
         spacing = orientation.permute(properties["spacing"])
@@ -106,6 +106,8 @@ class CanonicalPreprocessor(DefaultPreprocessor):
         outside = -(~data.any(0, keepdims=True)).astype(np.int8) if any(configuration.use_mask_for_norm) else [None]
         data = self._normalize(data, outside, configuration, ours["intensities"])
         data = configuration.resampling_fn_data(data, *resampling)
+        if configuration.configuration["resampling_fn_probabilities_kwargs"].get("blending_mm"):
+            shape.image = data
         if seg is not None:
             seg = configuration.resampling_fn_seg(orientation.apply(seg[:, *box]), *resampling).astype(np.int16)
             labels = plans_manager.get_label_manager(dataset_json)

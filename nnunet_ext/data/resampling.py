@@ -6,7 +6,8 @@ cubic ones included, in a fraction of the time. The `resample_` functions have t
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Self
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -24,16 +25,24 @@ _EDGE = 12  # the samples with which scipy extends a signal before fitting a cub
 class OrientedShape(tuple[int, ...]):
     """A shape in the reader's axis order, with the way from there to the network's.
 
-    The shape is all that nnU-Net tells `resample_logits` about a case, so the orientation travels with it.
+    The shape is all that nnU-Net tells `resample_logits` about a case, so the orientation travels with it. So does the
+    preprocessed `image` where blending needs it, but only between processes: a copy that is saved holds no scan.
     """
 
     orientation: Orientation
+    image: Array | None = None
 
     @classmethod
-    def of(cls, shape: Sequence[int], orientation: Orientation) -> Self:
+    def of(cls, shape: Sequence[int], orientation: Orientation, image: Array | None = None) -> Self:
         oriented = cls(shape)
-        oriented.orientation = orientation
+        oriented.orientation, oriented.image = orientation, image
         return oriented
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"orientation": self.orientation}
+
+
+ForkingPickler.register(OrientedShape, lambda shape: (OrientedShape.of, (tuple(shape), shape.orientation, shape.image)))
 
 
 def spline_orders(order: int, old_spacing: Sequence[float], new_spacing: Sequence[float], planar: bool) -> list[int]:

@@ -14,6 +14,7 @@ from ..parallel import map_cases
 from .cropping import Crop, body_box, nonzero_box, shape_of
 from .dataset import Case, RawDataset
 from .geometry import Array, Orientation, canonical_orientation
+from .levels import labelled_range, lung_shares
 from .masks import Pieces, bounding_box, mask_of
 from .normalization import is_hounsfield, thinned
 from .readers import direction_of, read_labels, reader_for
@@ -46,6 +47,9 @@ class CaseFacts:
     """Each label value's centre, from -1 at the patient's right edge of the image to 1 at the left."""
     solidity: dict[str, float] = field(default_factory=dict)
     """For each structure that is one piece: how much it fills of a cube as long as itself."""
+    lung_shares: list[float] = field(default_factory=list)
+    """Of the body, in each axial slice. Only for merged data sets whose first channel is CT."""
+    labelled_lung_range: list[float] = field(default_factory=list)
     scan: str = ""
     """A hash of the image's voxels, equal for copies of one scan."""
     content: str = ""
@@ -97,6 +101,9 @@ def _examine(reader: BaseReaderWriter, case: Case, dataset: RawDataset) -> CaseF
     image, labels = (np.ascontiguousarray(orientation.apply(array)) for array in (image, labels[0]))
     scan, (voxels, leftness) = _hash(image), _label_statistics(labels)
     spacing = [float(f"{length:.6g}") for length in orientation.permute(properties["spacing"])]
+    hounsfield = [is_hounsfield(channel) for channel in image]
+    borrowable = len(dataset.table.tasks) > 1 and dataset.is_ct[0] and hounsfield[0] and direction is not None
+    lung = lung_shares(image[0]) if borrowable else []
     return CaseFacts(
         shape=list(labels.shape),
         nonzero_shape=shape_of(nonzero_box(image)),
@@ -107,10 +114,12 @@ def _examine(reader: BaseReaderWriter, case: Case, dataset: RawDataset) -> CaseF
         intensities=[
             [float(c.min()), *map(float, np.percentile(thinned(c), (0.5, 99.5))), float(c.max())] for c in image
         ],
-        hounsfield=[is_hounsfield(channel) for channel in image],
+        hounsfield=hounsfield,
         voxels=voxels,
         leftness=leftness,
         solidity=_solidity(labels, dataset.table.structures, spacing),
+        lung_shares=lung,
+        labelled_lung_range=labelled_range(lung, labels),
         scan=scan,
         content=digest_of(
             [scan, _hash(labels), list(map(float, properties["spacing"])), grid and grid.affine.tolist()]

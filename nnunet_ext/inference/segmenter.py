@@ -18,6 +18,7 @@ from ..data.resampling import resample_slabs, spline_orders
 from ..data.tasks import Structure, TaskTable
 from ..errors import InputError
 from ..files import OUR_KEY, Json
+from .blending import blended, slice_deviations
 from .strays import stray_voxels
 from .tiling import logit_slabs, tile_starts, with_mirroring
 
@@ -68,7 +69,8 @@ class Segmenter:
         self.configuration, self.table, self.networks, self.device = configuration, table, networks, device
         self.planar = len(configuration.patch_size) == 2
         self.has_shape_map = self.planar and networks[0].experts is not None
-        self.one_piece = configuration.configuration["resampling_fn_probabilities_kwargs"].get("one_piece", [])
+        organs = configuration.configuration["resampling_fn_probabilities_kwargs"]
+        self.one_piece, self.blending_mm = organs.get("one_piece", []), organs.get("blending_mm", {})
 
     def structures_of(self, tasks: Sequence[int]) -> list[Structure]:
         labelled = list(self.table.tasks.values())
@@ -134,8 +136,10 @@ class Segmenter:
         arrays["labels"] = np.zeros(full, np.uint8)
         z, y, x = (slice(*bounds) for bounds in properties["bbox_used_for_cropping"])
         views = {name: orientation.apply(array[..., z, y, x]) for name, array in arrays.items()}
-        orders = spline_orders(1, self.configuration.spacing, orientation.permute(properties["spacing"]), self.planar)
+        spacing = orientation.permute(properties["spacing"])
+        orders = spline_orders(1, self.configuration.spacing, spacing, self.planar)
         slabs = examined(self.logit_slabs(image, tasks, effort, self.has_shape_map, on_tiles))
+        slabs = blended(slabs, image, slice_deviations(structures, self.blending_mm, spacing[0]))
         start, voxels = 0, np.zeros(count, np.int64)
         for slab in resample_slabs(slabs, image.shape[1:], orientation.permute(shape), orders):
             logits = slab[:count]

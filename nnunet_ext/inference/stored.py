@@ -18,7 +18,7 @@ _ALLOWED_NAMES = {
     "preprocessor_name": ["CanonicalPreprocessor"],
     "resampling_fn_data": ["resample_image"],
     "resampling_fn_seg": ["resample_labels"],
-    "resampling_fn_probabilities": ["resample_logits", "resample_logits_without_strays"],
+    "resampling_fn_probabilities": ["resample_logits", "resample_organ_logits"],
     "normalization_schemes": ["CTWindow", "PercentileRescale", *_STOCK_SCHEMES],
     "label_manager": ["LabelManager", "SigmoidLabelManager", "MergedLabelManager"],
 }

@@ -1,18 +1,14 @@
-"""Removing stray pieces of the organs that training showed to be one piece, in our commands and the stock ones.
+"""Removing stray pieces of the organs that training showed to be one piece.
 
 A 2D network decides each slice alone, so it cannot know that a patch of heart is not joined to the liver.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from torch import Tensor
 
-from ..data.assembly import ABSENT_LOGIT, label_map
 from ..data.geometry import Array
 from ..data.masks import Pieces, mask_of
-from ..data.resampling import resample_logits
 from ..data.tasks import Structure
 
 _LARGEST_STRAY = 0.25  # as a share of the main piece
@@ -36,13 +32,3 @@ def stray_voxels(labels: Array, structures: Sequence[Structure], one_piece: Sequ
         apart = ~(faces & faces[sizes.argmax()]).any(1)
         strays[pieces.box][own] |= (apart & (sizes < _LARGEST_STRAY * sizes.max()))[numbers]
     return strays
-
-
-def resample_logits_without_strays(
-    *arguments: Any, structures: Sequence[Sequence[Any]], one_piece: Sequence[str], **options: Any
-) -> Tensor:
-    """`resample_logits` for MoSE's plans: the last step of a stock prediction that sees the plans."""
-    logits, known = resample_logits(*arguments, **options), [Structure(*fields) for fields in structures]
-    own = logits[-len(known) :]  # after any background channel
-    own.numpy()[:, stray_voxels(label_map(own, known).numpy(), known, one_piece)] = ABSENT_LOGIT
-    return logits
