@@ -115,3 +115,13 @@ def test_an_unsupported_nnunet_gets_a_clear_message(version, monkeypatch):
     with pytest.raises(InputError, match=f"nnU-Net {version}. Run: pip install 'nnunetv2>=") as raised:
         registry.find("MoSETrainer")
     assert str(raised.value).split("'")[1] in (ROOT / "setup.cfg").read_text()
+
+
+def test_predicting_does_not_import_torchs_compiler(trained, model_folder):
+    """It takes as long as torch itself."""
+    code = f"""
+import sys, nnunet_ext
+nnunet_ext.Model({str(model_folder)!r}, device="cpu").predict({str(trained.images / "case_100_0000.nii.gz")!r})
+print("torch._dynamo" in sys.modules)
+"""
+    assert python(SCRIPTS, code) == "False"

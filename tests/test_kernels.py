@@ -6,6 +6,7 @@ from comparing import assert_same_values_and_gradients, relative_error
 from nnunet_ext.kernels import convolution, gate
 from nnunet_ext.kernels.convolution import convolve, prepare_kernel
 from nnunet_ext.kernels.group_norm import group_norm_relu
+from nnunet_ext.kernels.linear import prepare_linears
 from nnunet_ext.kernels.upsampling import upsample
 
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -149,3 +150,22 @@ def test_spectral_bfloat16_error_is_under_one_percent_on_rectified_input():
     assert len(prepared) == 51  # 3 (32 + 2) / 2 planes
     found = convolve(x.bfloat16(), prepared, [1, 1, 1])
     assert relative_error(found, F.conv3d(x, kernel.movedim(-1, 1), padding=2)) < 0.01
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_prepared_linear_layers_follow_their_weights(frozen, device):
+    layer, x = torch.nn.Linear(40, 24).to(device), torch.randn(3, 40, 7, device=device, requires_grad=True)
+    prepare_linears(layer.requires_grad_(not frozen))
+
+    def tuned():
+        with torch.autocast(device.type, torch.bfloat16, cache_enabled=False):
+            return layer(x.mT).float()
+
+    def plain():
+        return x.mT @ layer.weight.T + layer.bias
+
+    for _ in range(2):
+        assert_same_values_and_gradients(tuned, plain, [x] if frozen else [x, layer.weight, layer.bias], 0.01)
+        with torch.no_grad():
+            assert relative_error(tuned(), plain()) < 0.01
+            layer.weight.normal_(), layer.bias.normal_()

@@ -1,6 +1,7 @@
 """The entry point. Each command is a module with `add_arguments` and `run`, which imports the library only in `run`."""
 
 import argparse
+import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -21,6 +22,15 @@ COMMANDS = {
     "add-task": "teach a trained DoDRepNet one more data set",
     "complete-labels": "fill in the structures that a merged data set lacks",
 }
+
+
+def program() -> int:
+    """`main` in a process of its own, which seldom searches the many objects of torch and nnU-Net for garbage."""
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    try:
+        return main()
+    finally:
+        gc.freeze()  # spares the search on the way out
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

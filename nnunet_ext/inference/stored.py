@@ -1,10 +1,10 @@
 """A model folder as it is on disk. Nothing in it is trusted to name code or to hold any."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
+from torch.overrides import TorchFunctionMode
 
 from ..architectures import build_network
 from ..checkpoints import read_checkpoint
@@ -22,6 +22,14 @@ _ALLOWED_NAMES = {
     "normalization_schemes": ["CTWindow", "PercentileRescale", *_STOCK_SCHEMES],
     "label_manager": ["LabelManager", "SigmoidLabelManager", "MergedLabelManager"],
 }
+
+
+class _WithoutInitialising(TorchFunctionMode):
+    """Skips drawing random weights. The meta device would too, but takes seconds to import torch's compiler."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        skipped = getattr(func, "__module__", None) == "torch.nn.init"
+        return kwargs["tensor"] if skipped else func(*args, **kwargs or {})
 
 
 class StoredModel:
@@ -67,7 +75,7 @@ class StoredModel:
 
     def network(self, fold: str) -> Any:
         """On the CPU, in eval mode."""
-        with torch.device("meta"):  # skips drawing random weights
+        with _WithoutInitialising():
             network = build_network(self.configuration)
         try:
             network.load_state_dict(self.checkpoint(fold)["network_weights"], assign=True)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable
 from typing import Any, Self, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 T = TypeVar("T")
@@ -53,25 +52,3 @@ class Deriving(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_kept": None}  # type: ignore[no-untyped-call]
-
-
-class CastOnceLinear(Deriving, nn.Linear):
-    """A linear layer that keeps its weights in autocast's type. Autocast itself converts them on every call."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        dtype = autocast_dtype(input)
-        weight, bias = self.derived(dtype, lambda: (self.weight.to(dtype), self.bias.to(dtype)))
-        return F.linear(input, weight, bias)
-
-
-def autocast_dtype(tensor: Tensor) -> torch.dtype:
-    """The type in which a matrix product of `tensor` would run."""
-    device = tensor.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
-
-
-def cast_linears_once(network: nn.Module) -> None:
-    """Turn every `nn.Linear` in `network` into a `CastOnceLinear`, keeping its weights and their names."""
-    for module in network.modules():
-        if type(module) is nn.Linear:
-            module.__class__ = CastOnceLinear

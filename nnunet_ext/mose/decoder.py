@@ -4,10 +4,10 @@ Axes: B batch, K classes, C embedding channels, H W token grid.
 """
 
 import torch
-from segment_anything.modeling import MaskDecoder, PromptEncoder, TwoWayTransformer
 from torch import Tensor, nn
 
 from .encoder import PIXELS_PER_TOKEN
+from .sam.modeling import MaskDecoder, PromptEncoder, TwoWayTransformer
 
 
 class PromptedDecoder(nn.Module):

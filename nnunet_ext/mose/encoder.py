@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from segment_anything.modeling.image_encoder import Block, ImageEncoderViT, get_rel_pos
 from torch import Tensor, nn
 
 from ..kernels.attention import windowed_attention
 from ..kernels.derived import Deriving
+from .sam.modeling.image_encoder import Block, ImageEncoderViT, get_rel_pos
 
 PIXELS_PER_TOKEN = 16
 

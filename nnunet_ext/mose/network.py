@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..kernels.derived import cast_linears_once
+from ..kernels.linear import prepare_linears
 from ..kernels.network import TunedNetwork
 from .decoder import PromptedDecoder
 from .encoder import PIXELS_PER_TOKEN, SAM_SIZES, adapted_encoder
@@ -62,7 +62,7 @@ class MoSE(TunedNetwork):
         self.edge_strength = nn.Parameter(torch.ones(classes)) if follow_edges else None
         self.register_buffer("mean", torch.tensor(_SAM_MEAN)[:, None, None] / 255)
         self.register_buffer("deviation", torch.tensor(_SAM_DEVIATION)[:, None, None] / 255)
-        cast_linears_once(self)
+        prepare_linears(self)
 
     def forward(self, images: Tensor, *, everything: bool = False, dense: bool = False) -> Tensor | MoSEOutput:
         """Slices in [0, 1] (B, C, S, S) -> SAM's logits, or with `everything`, all that training needs.
