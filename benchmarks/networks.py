@@ -121,11 +121,15 @@ def measure(job: Job, name: str) -> tuple[float, float, float]:
         work()
     seconds = baselines().seconds(work, 15 if GPU else 3 if job.training or math.prod(job.size) > 1e6 else 5)
     peak = torch.cuda.max_memory_allocated() / 2**30 if GPU else resource.getrusage(0).ru_maxrss / 2**20
-    counter = FlopCounterMode(display=False)
+    counter = FlopCounterMode(display=False, custom_mapping={torch.ops.mkldnn._linear_pointwise: linear_flop})
     if not name.endswith("compiled"):
         with counter:
             work()
     return seconds, peak, counter.get_total_flops() / 1e9
+
+
+def linear_flop(input_shape: torch.Size, *_: object, out_shape: torch.Size) -> int:
+    return 2 * input_shape[-1] * math.prod(out_shape)
 
 
 def saved_activations_gb(job: Job, name: str) -> float:

@@ -102,7 +102,7 @@ class MoSEPlanner(ExtPlanner):
 
     def crop(self, settings: Json) -> Crop:
         """To the body, so that field of view and table do not move the shapes. Only CT says reliably what is air."""
-        safe = all(case.oriented and case.hounsfield[0] and case.body_shape for case in self.facts.values())
+        safe = all(case.body_shape for case in self.facts.values())
         return "body" if settings["crop"] == "body" and safe else "none"
 
     def label_manager(self) -> str:

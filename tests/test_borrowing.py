@@ -1,15 +1,16 @@
 """Slices of other tasks' scans in which a task's structures cannot lie."""
 
-from collections import Counter
+import random
 
 import numpy as np
 import pytest
 from workspace import dice, ext
 
 from nnunet_ext import Model, Options
-from nnunet_ext.data.levels import labelled_range, lung_shares, possible_range
+from nnunet_ext.data.levels import lung_shares, possible_range
 from nnunet_ext.data.phantoms import phantom
-from nnunet_ext.trainers.borrowing import task_of
+from nnunet_ext.data.survey import CaseFacts
+from nnunet_ext.trainers.borrowing import Lender
 
 ABDOMEN, CHEST = {"span_mm": (-140, 80)}, {"span_mm": (70, 290)}
 
@@ -22,18 +23,26 @@ def test_lung_counts_and_gas_in_the_bowel_and_the_table_do_not():
     assert lung_shares(ct.clip(-200)) == []
 
 
-@pytest.mark.parametrize(
-    "labels, expected", [("01100", [0.1, 0.3]), ("00010", [0.2, 0.2]), ("11100", []), ("00011", []), ("00000", [])]
-)
-def test_only_a_structure_that_ends_within_the_scan_has_a_range(labels, expected):
-    assert labelled_range([0, 0.3, 0.1, 0.2, 0.4], np.array(list(labels), int)[:, None, None]) == expected
+def case(*shares, cut=False):
+    """Lung shares around labelled slices with these `shares`, and those slices."""
+    return [0.9, *shares, *[0.9] * (not cut)], range(1, 1 + len(shares))
 
 
-def test_a_range_takes_five_cases_and_half_of_all():
-    cases = [[0.2, 0.3]] * 3 + [[0.15, 0.2], [0.3, 0.4]]
-    assert possible_range(cases) == possible_range(cases + [[]] * 5) == pytest.approx((0.1, 0.45))
-    assert possible_range(cases[1:]) == possible_range(cases + [[]] * 6) == (0, 1)
-    assert possible_range([[0.2, 0.3]] * 99 + [[0, 0.9]]) == pytest.approx((0.15, 0.35))
+def test_a_range_takes_five_whole_structures_and_half_of_all():
+    cases, cut, unlabelled = [case(0.3, 0.2)] * 3 + [case(0.15, 0.2), case(0.4)], case(0, cut=True), case()
+    assert possible_range(cases) == possible_range(cases + [cut] * 4 + [unlabelled]) == pytest.approx((0.1, 0.45))
+    assert possible_range(cases[1:]) == possible_range(cases + [cut] * 6) == (0, 1)
+    assert possible_range([case(0.2, 0.3)] * 99 + [case(0, 0.8)]) == pytest.approx((0.15, 0.35))
+
+
+def test_which_stretches_a_task_may_borrow():
+    """Patches are three slices deep, so the four below the labels fill one by themselves."""
+    own = CaseFacts(spacing=[10, 1, 1], lung_shares=[0] * 4 + [0.1, 0.2, 0.3, 0.3], labelled_slices=[4, 6])
+    other = CaseFacts(spacing=[5, 1, 1], lung_shares=[0, 0, 0.06, 0.1, 0.2, 0.24, 0.3, 0.3, 0.3, 0.2])
+    lender = Lender(dict.fromkeys("abcde", own) | {"other": other}, set("abcde"), 30, 0.4)
+    foreign = [("other", 0, 0.2, False), ("other", 0.6, 0.9, True)]
+    assert lender.stretches == [(name, 0.75, 1, True) for name in "abcde"] + foreign
+    assert lender.chance == pytest.approx(0.4 * (0.25 + 0.2 + 0.3))
 
 
 @pytest.fixture
@@ -48,25 +57,25 @@ def apart(space):
 def loader_of(space, settings, augment=True):
     space.plan(3, "DoDRep", settings)
     (trainer := space.trainer(3, "DoDRep")).initialize()
-    return trainer.make_loader(trainer.dataset_class(trainer.preprocessed_dataset_folder), augment), trainer.table
+    return trainer.make_loader(trainer.dataset_class(trainer.preprocessed_dataset_folder), augment)
 
 
-def test_a_task_borrows_the_slices_at_another_level(apart):
-    loader, table = loader_of(apart, "augmentation=none mirror=none borrowing=1")
-    samples, chances = loader._data, Counter()
-    for key, chance in zip(samples.identifiers, samples.chances):
-        chances[task_of(key, table), "/" in key] += chance
-    assert chances[0, False] == pytest.approx(chances[1, False]) == chances[1, True]  # the abdomen holds no lung
-    assert chances[0, True] / chances[0, False] == pytest.approx(135 / 220, abs=0.08)  # the lungs are 150 mm long
-
-    image, labels, _, _ = samples.load_case("Lung_case_010/for task 0")
-    lung = (image[0, :, 12:20, 7:13] < -1).mean((1, 2))
-    assert set(labels[0, lung > 0.7].flat) == {0} and set(labels[0, lung == 0].flat) == {3}
+def test_patches_of_the_abdomen_get_lung_from_above_without_labels(apart):
+    loader, with_lung = loader_of(apart, "augmentation=none mirror=none borrowing=1"), []
+    random.seed(0), np.random.seed(0)
+    for batch in (loader.generate_train_batch() for _ in range(60)):
+        for name, (image,), (labels,) in zip(batch["keys"], batch["data"], batch["target"]):
+            if name.startswith("Pancreas"):
+                lung = (image[:, 13:19, 8:12] < -1).any(2).any(1)
+                assert not labels[lung].any()
+                with_lung.append(lung.numpy())
+    lowest, highest = np.mean(with_lung, 0)[[1, -2]]
+    assert 0.05 < lowest < highest < 0.8
 
 
 @pytest.mark.parametrize("settings, augment", [("borrowing=0", True), ("first_axis=coronal", True), ("seed=0", False)])
 def test_nothing_is_borrowed(apart, settings, augment):
-    assert len(loader_of(apart, settings, augment)[0].indices) == 12
+    assert not loader_of(apart, settings, augment).lenders
 
 
 def test_a_task_that_never_saw_the_chest_finds_nothing_there(apart):

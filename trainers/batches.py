@@ -17,8 +17,6 @@ from nnunet_ext.data.augmentation import without_structures
 from nnunet_ext.data.geometry import Array
 from nnunet_ext.files import Json
 
-CENTRES = "centres"
-"""A key of a case's `class_locations`, around one of which `PatchLoader` puts every patch."""
 _PAINTED_OUT = 0.6
 
 
@@ -80,8 +78,8 @@ class PatchLoader(nnUNetDataLoader):
         super().__init__(*args, **kwargs)
         self.shift = shift
 
-    def get_bbox(self, data_shape: Sequence[int], force_fg: bool, class_locations: Json) -> tuple[list[int], list[int]]:
-        starts, _ = super().get_bbox(data_shape, force_fg or CENTRES in class_locations, class_locations)
+    def get_bbox(self, data_shape: Sequence[int], *args: Any, **kwargs: Any) -> tuple[list[int], list[int]]:
+        starts, _ = super().get_bbox(data_shape, *args, **kwargs)
         spare = np.subtract(data_shape, self.final_patch_size)
         starts = np.minimum(starts, np.maximum(spare, -(-spare // 2)) - self.need_to_pad // 2)
         starts += (self.shift * np.random.uniform(-1, 1, 3) * self.final_patch_size).round().astype(int)

@@ -1,59 +1,95 @@
-"""Showing each task the parts of the body that cannot hold its structures, in the scans of the other tasks.
+"""Showing each task patches without its structures, which its own CT scans may be too short to hold.
 
-A task whose own scans never reach the chest would otherwise take the heart for its organ.
+A task that never saw the chest would take the heart for its organ, and one that saw its organ in every patch would
+find it in every patch.
 """
 
-from collections import Counter
-from typing import Any
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
-from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
+import torch
+from acvl_utils.cropping_and_padding.bounding_boxes import crop_and_pad_nd
+from scipy import ndimage
+from torch import Tensor
 
-from nnunet_ext.data.geometry import Array
 from nnunet_ext.data.levels import possible_range
-from nnunet_ext.data.survey import Survey
-from nnunet_ext.data.tasks import TaskTable
+from nnunet_ext.data.survey import CaseFacts, Survey
+from nnunet_ext.files import Json
 
-from .batches import CENTRES
+from .batches import PatchLoader
 
-_FOR_TASK = "/for task "  # no file's name has a slash
-
-
-def task_of(key: str, table: TaskTable) -> int:
-    """The task that learns from the sample with this key of `TaskSamples`."""
-    case, borrowed, task = key.partition(_FOR_TASK)
-    return int(task) if borrowed else table.task_of(case)
+_WHOLE_PATCH = 0.4  # of the borrowings
 
 
-class TaskSamples:
-    """Stands in for the `dataset` of nnU-Net's loader. `identifiers` gains a key for each case that a task borrows.
+class Stretch(NamedTuple):
+    """Consecutive axial slices of a case. `start` and `stop` are shares of its length."""
 
-    The `chances` draw from every task's own cases equally often, however many it has. Against those, the other cases
-    weigh `borrowing` times the share of their slices that the task can use. Their other slices are labelled `unknown`.
+    case: str
+    start: float
+    stop: float
+    towards_head: bool
+    """From the structures of the task that may borrow it."""
+
+
+class Lender:
+    """The `stretches` of all cases that are sure to lack the structures of the task with the `own` cases.
+
+    The `chance` of borrowing one is `most`, times the share of its own and the others' slices that they make up.
     """
 
-    def __init__(
-        self, dataset: nnUNetDatasetBlosc2, table: TaskTable, facts: Survey, borrowing: float, unknown: int
-    ) -> None:
-        self.dataset, self.unknown, self.empty_slices = dataset, unknown, dict[str, Array]()
-        tasks = {case: table.task_of(case) for case in dataset.identifiers}
-        sizes = Counter(tasks.values())
-        weights = {case: 1 / sizes[task] for case, task in tasks.items()}
-        shares = {case: np.array(facts[case].lung_shares) for case in tasks if borrowing and case in facts}
-        for task, size in sizes.items():
-            least, most = possible_range([facts[c].labelled_lung_range for c in shares if tasks[c] == task])
-            for case in (case for case in shares if tasks[case] != task):
-                if (empty := (shares[case] < least) | (shares[case] > most)).any():
-                    self.empty_slices[key := f"{case}{_FOR_TASK}{task}"] = empty
-                    weights[key] = borrowing * empty.mean() / (len(tasks) - size)
-        self.identifiers, self.chances = list(weights), np.divide(list(weights.values()), sum(weights.values()))
+    def __init__(self, cases: Survey, own: set[str], patch_mm: float, most: float) -> None:
+        shares = possible_range([(cases[case].lung_shares, range(*cases[case].labelled_slices)) for case in own])
+        self.stretches, self.weights = list[Stretch](), list[float]()
+        for case, facts in cases.items():
+            slices, peers = len(facts.lung_shares), len(own) if case in own else len(cases) - len(own)
+            for run, towards_head in _short_ends(facts, patch_mm) if case in own else _outside(facts, *shares):
+                self.stretches.append(Stretch(case, run.start / slices, run.stop / slices, towards_head))
+                self.weights.append((run.stop - run.start) / slices / peers)
+        self.chance = most * min(1, sum(self.weights))
 
-    def load_case(self, key: str) -> Any:
-        image, labels, previous, properties = self.dataset.load_case(key.partition(_FOR_TASK)[0])
-        if (empty := self.empty_slices.get(key)) is None:
-            return image, labels, previous, properties
-        _, depth, *plane = image.shape
-        empty = empty[((np.arange(depth) + 0.5) * len(empty) / depth).astype(int)]  # on the network's grid
-        labels = np.broadcast_to(np.where(empty, 0, self.unknown)[:, None, None], labels.shape)
-        centre = 0, np.argmax(empty + np.random.random(depth)), *map(np.random.randint, plane)  # in an empty slice
-        return image, labels, previous, {"class_locations": {CENTRES: [centre]}}
+
+def _short_ends(facts: CaseFacts, patch_mm: float) -> Iterator[tuple[slice, bool]]:
+    """The slices below and above all labels, unless there are enough to fill a patch anyway."""
+    start, stop = facts.labelled_slices
+    for run, towards_head in (slice(0, start), False), (slice(stop, len(facts.lung_shares)), True):
+        if stop and 0 < (run.stop - run.start) * facts.spacing[0] < patch_mm:
+            yield run, towards_head
+
+
+def _outside(facts: CaseFacts, least: float, most: float) -> Iterator[tuple[slice, bool]]:
+    shares = np.array(facts.lung_shares)
+    for outside, towards_head in (shares < least, False), (shares > most, True):
+        for (run,) in ndimage.find_objects(ndimage.label(outside)[0]):
+            yield run, towards_head
+
+
+class BorrowingLoader(PatchLoader):
+    """Lets a stretch from a case's entry in `lenders` take the place of a patch, or of one end of it.
+
+    With whole patches alone, the network would learn to miss an organ's end in any scan with much lung.
+    """
+
+    def __init__(self, *args: Any, lenders: Mapping[str, Lender], **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.lenders = lenders
+
+    def generate_train_batch(self) -> Json:
+        batch: Json = super().generate_train_batch()
+        for case, image, labels in zip(batch["keys"], batch["data"], batch["target"]):
+            if (lender := self.lenders.get(case)) and random.random() < lender.chance:
+                self._splice(random.choices(lender.stretches, lender.weights)[0], image, labels)
+        return batch
+
+    def _splice(self, stretch: Stretch, image: Tensor, labels: Tensor) -> None:
+        source, (depth, *plane) = self._data.load_case(stretch.case)[0], image.shape[1:]
+        start, stop = int(np.ceil(stretch.start * source.shape[1])), int(stretch.stop * source.shape[1])
+        count = depth if random.random() < _WHOLE_PATCH else random.randint(1, depth)
+        if (taken := min(stop - start, count)) > 0:
+            first = random.randint(start, stop - taken)
+            corner = [random.randint(*sorted((0, whole - side))) for whole, side in zip(source.shape[2:], plane)]
+            box = [[first, first + taken], *([low, low + side] for low, side in zip(corner, plane))]
+            slices = np.pad(np.arange(taken), (0, count - taken), "reflect")  # there and back, if they are too few
+            end = slice(depth - count, None) if stretch.towards_head else slice(count)
+            image[:, end], labels[:, end] = torch.from_numpy(crop_and_pad_nd(source, box, 0)[:, slices]), 0

@@ -1,6 +1,7 @@
 """The trainers for partial labels: DoDRepNet's, and those of its two rivals."""
 
 import math
+from collections import Counter
 
 import torch
 from nnunetv2.configuration import ANISO_THRESHOLD
@@ -14,8 +15,7 @@ from nnunet_ext.files import OUR_KEY
 from nnunet_ext.losses import SegmentationLoss
 
 from .base import ExtTrainer
-from .batches import PatchLoader
-from .borrowing import TaskSamples, task_of
+from .borrowing import BorrowingLoader, Lender
 
 _SHIFT = 0.1
 _STOCK_ROTATION = (-math.radians(30), math.radians(30))  # where nnU-Net allows 180 degrees, left would become right
@@ -24,17 +24,14 @@ _STOCK_ROTATION = (-math.radians(30), math.radians(30))  # where nnU-Net allows 
 class DoDRepTrainer(ExtTrainer):
     planner_name, memory_advice = "DoDRepPlanner", "batch_size, patch_size or memory_gb"
 
-    @property
-    def unknown_label(self) -> int:
-        return self.table.ignore_label or self.table.values[-1] + 1
-
     def _build_loss(self) -> SegmentationLoss:
         regions = [structure.values for structure in self.table.structures]
         usual = self.configuration_manager.configuration[OUR_KEY]["usual_voxels"]
         smoothing = [self.settings["absent_smoothing"] * usual[structure.name] for structure in self.table.structures]
-        return SegmentationLoss(regions, self.unknown_label, absent_smoothing=smoothing)
+        return SegmentationLoss(regions, self.table.ignore_label, absent_smoothing=smoothing)
 
     def make_loader(self, dataset: nnUNetDatasetBlosc2, augment: bool) -> nnUNetDataLoader:
+        """Every task is drawn equally often, however many cases it has."""
         configuration, level = self.configuration_manager, self.settings["augmentation"] if augment else "none"
         patch, mirror_axes = configuration.patch_size, self.inference_allowed_mirroring_axes if augment else None
         in_plane = configuration.spacing[0] > ANISO_THRESHOLD * min(configuration.spacing)
@@ -47,24 +44,38 @@ class DoDRepTrainer(ExtTrainer):
         if level in ("light", "strong"):  # with a margin for turning and scaling
             loaded[in_plane:] = get_patch_size(patch[in_plane:], *[rotation] * 3, LIGHT_SCALING).tolist()
 
-        borrowing = self.settings["borrowing"] if augment and self.settings["first_axis"] == "axial" else 0
-        samples = TaskSamples(dataset, self.table, self.planning.planner.facts, borrowing, self.unknown_label)
-        return PatchLoader(
-            samples,
+        tasks = [self.table.task_of(case) for case in dataset.identifiers]
+        sizes = Counter(tasks)
+        return BorrowingLoader(
+            dataset,
             self.batch_size,
             loaded,
             patch,
             self.label_manager,
             self.oversample_foreground_percent,
-            sampling_probabilities=samples.chances,
+            sampling_probabilities=[1 / (len(sizes) * sizes[task]) for task in tasks],
             probabilistic_oversampling=self.probabilistic_oversampling,
             transforms=transforms,
             shift=0 if level == "none" else _SHIFT,
+            lenders=self._lenders(dataset.identifiers) if augment else {},
         )
 
+    def _lenders(self, cases: list[str]) -> dict[str, Lender]:
+        """For each case, where its patches may get empty slices."""
+        if not self.settings["borrowing"] or self.settings["first_axis"] != "axial":
+            return {}
+        facts, tasks = self.planning.planner.facts, {case: self.table.task_of(case) for case in cases}
+        usable = {case: facts[case] for case in cases if case in facts and facts[case].lung_shares}
+        patch_mm = self.configuration_manager.patch_size[0] * self.configuration_manager.spacing[0]
+        lenders = {
+            task: Lender(usable, {case for case in usable if tasks[case] == task}, patch_mm, self.settings["borrowing"])
+            for task in set(tasks.values())
+        }
+        return {case: lenders[task] for case, task in tasks.items()}
+
     def batch_loss(self, images: Tensor, labels: Tensor, cases: list[str]) -> tuple[Tensor, Tensor, Tensor]:
-        tasks = [task_of(key, self.table) for key in cases]
-        logits, labelled = self.network(images, tasks), [self.model.task_structures[task] for task in tasks]
+        logits = self.network(images, [self.table.task_of(case) for case in cases])
+        labelled = [self.table.labelled_in(case) for case in cases]
         structures = torch.tensor([own + [-1] * (logits.shape[1] - len(own)) for own in labelled], device=self.device)
         return self.loss(logits, labels, structures), logits, structures
 

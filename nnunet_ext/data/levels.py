@@ -24,18 +24,14 @@ def lung_shares(ct: Array) -> list[float]:
     return [round(float(share), 3) for share in lung.sum((1, 2)) / body.sum((1, 2)).clip(1)]
 
 
-def labelled_range(shares: Sequence[float], labels: Array) -> list[float]:
-    """The least and most of `shares` among the slices with a label. Empty if a structure may go on beyond the scan."""
-    labelled = [share for share, plane in zip(shares, labels) if plane.any()]
-    return [min(labelled), max(labelled)] if labelled and not labels[[0, -1]].any() else []
+def possible_range(cases: Sequence[tuple[Sequence[float], range]]) -> tuple[float, float]:
+    """The lung shares at which a task's structures can lie, from each case's shares and its labelled slices.
 
-
-def possible_range(ranges: Sequence[Sequence[float]]) -> tuple[float, float]:
-    """The shares at which a task's structures can lie, from the `labelled_range` of each of its cases."""
-    if len(known := [each for each in ranges if each]) < max(_FEWEST_CASES, len(ranges) / 2):
+    A structure that reaches the end of its scan may go on, so such a case tells nothing.
+    """
+    known = [shares[own.start : own.stop] for shares, own in cases if own and own.start > 0 and own.stop < len(shares)]
+    if len(known) < max(_FEWEST_CASES, len(cases) / 2):
         return 0, 1
-    least, most = np.transpose(known)
-    return (
-        float(np.percentile(least, _OUTLIERS, method="lower") - _MARGIN),
-        float(np.percentile(most, 100 - _OUTLIERS, method="higher") + _MARGIN),
-    )
+    least = np.percentile(list(map(min, known)), _OUTLIERS, method="lower")
+    most = np.percentile(list(map(max, known)), 100 - _OUTLIERS, method="higher")
+    return float(least - _MARGIN), float(most + _MARGIN)

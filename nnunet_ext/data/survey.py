@@ -14,7 +14,7 @@ from ..parallel import map_cases
 from .cropping import Crop, body_box, nonzero_box, shape_of
 from .dataset import Case, RawDataset
 from .geometry import Array, Orientation, canonical_orientation
-from .levels import labelled_range, lung_shares
+from .levels import lung_shares
 from .masks import Pieces, bounding_box, mask_of
 from .normalization import is_hounsfield, thinned
 from .readers import direction_of, read_labels, reader_for
@@ -34,7 +34,7 @@ class CaseFacts:
     shape: list[int] = field(default_factory=list)
     nonzero_shape: list[int] = field(default_factory=list)
     body_shape: list[int] = field(default_factory=list)
-    """Of the box around the body. Empty if a structure leaves it, or the first channel is not CT."""
+    """Of the box around the body. Empty if a structure leaves it, the first channel is not CT or the data is merged."""
     spacing: list[float] = field(default_factory=list)
     oriented: bool = False
     at_origin: bool = False
@@ -46,10 +46,11 @@ class CaseFacts:
     leftness: dict[str, float] = field(default_factory=dict)
     """Each label value's centre, from -1 at the patient's right edge of the image to 1 at the left."""
     solidity: dict[str, float] = field(default_factory=dict)
-    """For each structure that is one piece: how much it fills of a cube as long as itself."""
+    """For each structure that is one piece: how much it fills of a cube as long as itself. Not for merged data."""
     lung_shares: list[float] = field(default_factory=list)
     """Of the body, in each axial slice. Only for merged data sets whose first channel is CT."""
-    labelled_lung_range: list[float] = field(default_factory=list)
+    labelled_slices: list[int] = field(default_factory=lambda: [0, 0])
+    """The start and stop of the axial slices that hold any label."""
     scan: str = ""
     """A hash of the image's voxels, equal for copies of one scan."""
     content: str = ""
@@ -102,12 +103,12 @@ def _examine(reader: BaseReaderWriter, case: Case, dataset: RawDataset) -> CaseF
     scan, (voxels, leftness) = _hash(image), _label_statistics(labels)
     spacing = [float(f"{length:.6g}") for length in orientation.permute(properties["spacing"])]
     hounsfield = [is_hounsfield(channel) for channel in image]
-    borrowable = len(dataset.table.tasks) > 1 and dataset.is_ct[0] and hounsfield[0] and direction is not None
-    lung = lung_shares(image[0]) if borrowable else []
+    merged, (labelled,) = len(dataset.table.tasks) > 1, bounding_box(labels.any((1, 2)))
+    upright_ct = dataset.is_ct[0] and hounsfield[0] and direction is not None
     return CaseFacts(
         shape=list(labels.shape),
         nonzero_shape=shape_of(nonzero_box(image)),
-        body_shape=_body_shape(image[0], labels, dataset.table.values) if dataset.is_ct[0] else [],
+        body_shape=_body_shape(image[0], labels, dataset.table.values) if upright_ct and not merged else [],
         spacing=spacing,
         oriented=direction is not None,
         at_origin=grid is not None and not grid.affine[:3, 3].any(),
@@ -117,9 +118,9 @@ def _examine(reader: BaseReaderWriter, case: Case, dataset: RawDataset) -> CaseF
         hounsfield=hounsfield,
         voxels=voxels,
         leftness=leftness,
-        solidity=_solidity(labels, dataset.table.structures, spacing),
-        lung_shares=lung,
-        labelled_lung_range=labelled_range(lung, labels),
+        solidity={} if merged else _solidity(labels, dataset.table.structures, spacing),
+        lung_shares=lung_shares(image[0]) if merged and upright_ct else [],
+        labelled_slices=[labelled.start, labelled.stop],
         scan=scan,
         content=digest_of(
             [scan, _hash(labels), list(map(float, properties["spacing"])), grid and grid.affine.tolist()]
