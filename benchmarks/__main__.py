@@ -2,7 +2,7 @@
 
 import argparse
 
-from . import datasets, evaluation, mots, networks, scans
+from . import datasets, evaluation, networks, scans
 
 SECTIONS = {
     "networks": lambda: networks.main(["--compile", "forward"]),
@@ -14,7 +14,6 @@ SECTIONS = {
     "precision": scans.precision,
     "fast": scans.fast_preset,
     "start-up": scans.start_up,
-    "mots": mots.main,
     "datasets": datasets.main,
     "evaluation": evaluation.main,
 }

@@ -1,14 +1,14 @@
-"""Dice on real scans after a short training on the stock commands. docs/accuracy.md has the results."""
+"""Dice after a short training on the stock commands. docs/accuracy.md has the results."""
 
 import argparse
 
-from . import hippocampus, liver
+from . import hippocampus, liver, mots
 from .common import print_header, print_row
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", choices=("liver", "hippocampus", "agreement"))
+    parser.add_argument("data", choices=("liver", "hippocampus", "agreement", "mots", "mots-short"))
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--validate", action="store_true", help="score held-out training cases, to choose settings")
     parser.add_argument("--compare", action="store_true", help="the table of all rivals")
@@ -17,6 +17,8 @@ def main() -> None:
     data, label = hippocampus if arguments.data == "hippocampus" else liver, " ".join(arguments.settings) or "default"
     if arguments.data == "agreement":
         rows = {label: liver.agreement(arguments.settings)}
+    elif arguments.data.startswith("mots"):
+        rows = mots.scores(arguments.settings, long_scans=arguments.data == "mots")
     elif arguments.compare:
         rows = data.comparison()
     else:

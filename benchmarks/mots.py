@@ -10,7 +10,7 @@ import numpy as np
 from nnunet_ext.data.phantoms import phantom, write_phantom_dataset
 from nnunet_ext.data.scans import read_mask
 
-from .common import print_header, print_row
+from .common import Scores
 from .workspace import RAW, ROOT, run, trained
 
 
@@ -23,9 +23,8 @@ class Source:
     slice_mm: float
     width: int
 
-    def grid(self, case: int) -> tuple[tuple[int, int, int], tuple[int, int]]:
-        """As in the real sets, some scans are longer than the organ needs: here, every third training scan."""
-        low, high = _TRUNK_MM if case % 3 == 2 else self.span_mm
+    def grid(self, long: bool) -> tuple[tuple[int, int, int], tuple[int, int]]:
+        low, high = _TRUNK_MM if long else self.span_mm
         return (round((high - low) / self.slice_mm), self.width, self.width), (low, high)
 
 
@@ -52,38 +51,46 @@ _RELATIONS = (
     "--nest pancreas=Pancreas/cancer --nest right_lung=Lung/cancer"
 )
 _SETTINGS = "epochs=3 iterations=1000 batch_size=2 base_features=8 max_features=32 stages=3 patch_size=16,40,40"
-_FIRST, _MERGED = 921, "Dataset920_MOTS"
+_TEST_SEEDS = {task: 92100 + 100 * position for position, task in enumerate(SOURCES)}
 
 
-def _merged() -> str:
-    """Each source's first case is held out."""
-    if not (RAW / _MERGED).exists():
-        for number, (task, source) in enumerate(SOURCES.items(), _FIRST):
+def _merged(long_scans: bool) -> str:
+    """With `long_scans`, every third training scan covers the whole trunk, as some do in the real sets."""
+    first = 921 if long_scans else 931
+    if not (RAW / (name := f"Dataset{first - 1}_MOTS")).exists():
+        for number, (task, source) in enumerate(SOURCES.items(), first):
             for case in range(source.cases + 1):
-                folder = RAW / f"Dataset{number}_{task}"
-                write_phantom_dataset(folder, source.parts, [100 * number + case], *source.grid(case))
-        numbers, held_out = range(_FIRST, _FIRST + len(SOURCES)), ROOT / "held_out.txt"
-        held_out.write_text("\n".join(f"case_{100 * number}" for number in numbers))
-        run("nnunet-ext", "merge", *numbers, "-o", _MERGED, "--hold-out", held_out, *_RELATIONS.split())
-    return _MERGED
+                folder, grid = RAW / f"Dataset{number}_{task}", source.grid(long_scans and case % 3 == 2)
+                write_phantom_dataset(folder, source.parts, [_TEST_SEEDS[task] + case], *grid)
+        numbers, held_out = range(first, first + len(SOURCES)), ROOT / "held_out.txt"
+        held_out.write_text("\n".join(f"case_{seed}" for seed in _TEST_SEEDS.values()))
+        run("nnunet-ext", "merge", *numbers, "-o", name, "--hold-out", held_out, *_RELATIONS.split())
+    return name
 
 
-def main() -> None:
-    model, data = trained(_merged(), "DoDRepTrainer", "all", _SETTINGS.split())[0], RAW / _MERGED
-    shutil.rmtree(folder := ROOT / "mots", ignore_errors=True)
+def scores(settings: list[str], long_scans: bool) -> dict[str, Scores]:
+    data = RAW / _merged(long_scans)
+    model = trained(data.name, "DoDRepTrainer", "all", [*_SETTINGS.split(), *settings])[0]
+    shutil.rmtree(folder := ROOT / "mots" / data.name / model.name, ignore_errors=True)
     run("nnunet-ext", "export", "-m", model, "-o", folder / "export")
     run("nnunet-ext", "predict", "-m", folder / "export", "-i", data / "imagesTs", "-o", folder / "masks", "--masks")
     run("nnunet-ext", "evaluate", "-r", data / "labelsTs", "-p", folder / "masks", "-o", folder / "scores")
-    scores, invented_ml = defaultdict(list), defaultdict(list)
+    dice, volumes_ml = defaultdict(list), defaultdict(list)
     for row in csv.DictReader((folder / "scores" / "cases.csv").read_text().splitlines()):
-        scores[row["structure"]].append(100 * float(row["dice"]))
-    for number, (task, source) in enumerate(SOURCES.items(), _FIRST):
-        scan, truth = phantom(100 * number, *source.grid(0))
-        for structure in (structure for structure in scores if not truth[_PART_OF[structure]].any()):
-            mask = read_mask(folder / "masks" / "structures" / f"{task}_case_{100 * number}" / f"{structure}.nii.gz")
-            invented_ml[structure].append(np.count_nonzero(mask.voxels) * scan.grid.voxel_ml)
-    print_header("structure", "Dice on its own task", "other scans without it", "most mL found in one")
-    for structure, own in scores.items():
-        print_row(
-            [structure, float(np.mean(own)), len(invented_ml[structure]), max(invented_ml[structure], default="")]
-        )
+        dice[row["structure"]].append(100 * float(row["dice"]))
+    for task, seed in _TEST_SEEDS.items():
+        scan, truth = phantom(seed, *SOURCES[task].grid(long=False))
+        for structure in dice:
+            found = (
+                read_mask(folder / "masks" / "structures" / f"{task}_case_{seed}" / f"{structure}.nii.gz").voxels > 0
+            )
+            expected = truth[_PART_OF[structure]]
+            errors = found & ~expected.any(), found & ~expected, expected & ~found
+            volumes_ml[structure].append([np.count_nonzero(each) * scan.grid.voxel_ml for each in errors])
+    rows = {}
+    for structure, own in dice.items():
+        invented, false, missed = np.transpose(volumes_ml[structure])
+        errors_ml = {"most mL invented": invented.max(), "false mL": false.sum(), "missed mL": missed.sum()}
+        rows[structure] = {"Dice on its own task": float(np.mean(own))} | errors_ml
+    table = np.array([list(row.values()) for row in rows.values()])
+    return rows | {"all": dict(zip(rows["liver"], [table[:, 0].mean(), table[:, 1].max(), *table[:, 2:].sum(0)]))}

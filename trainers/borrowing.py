@@ -66,7 +66,7 @@ def _outside(facts: CaseFacts, least: float, most: float) -> Iterator[tuple[slic
 
 
 class BorrowingLoader(PatchLoader):
-    """Lets a stretch from a case's entry in `lenders` take the place of a patch, or of one end of it.
+    """Slides a patch on into a stretch from its case's entry in `lenders`, wholly or in part.
 
     With whole patches alone, the network would learn to miss an organ's end in any scan with much lung.
     """
@@ -91,5 +91,6 @@ class BorrowingLoader(PatchLoader):
             corner = [random.randint(*sorted((0, whole - side))) for whole, side in zip(source.shape[2:], plane)]
             box = [[first, first + taken], *([low, low + side] for low, side in zip(corner, plane))]
             slices = np.pad(np.arange(taken), (0, count - taken), "reflect")  # there and back, if they are too few
-            end = slice(depth - count, None) if stretch.towards_head else slice(count)
+            end, shift = (slice(depth - count, None), -count) if stretch.towards_head else (slice(count), count)
+            image[:], labels[:] = image.roll(shift, 1), labels.roll(shift, 1)
             image[:, end], labels[:, end] = torch.from_numpy(crop_and_pad_nd(source, box, 0)[:, slices]), 0
