@@ -160,7 +160,7 @@ SETTINGS: dict[str, dict[str, Setting]] = {
         "ct_window": Setting(None, _WINDOW, "lowest and highest Hounsfield value kept", paper=[-325, 325]),
         "augmentation": Setting(None, Choice("none", "shifts", "light", "strong"), "strong: nnU-Net's own", "light"),
         "absent_smoothing": Setting(2, Number(0, 1000), "of Dice in a batch without the structure, in usual sizes", 0),
-        "borrowing": Setting(0.3, _SHARE, "largest share of patches that get empty slices of another CT scan", 0),
+        "borrowing": Setting(None, _SHARE, "largest share of patches that get empty slices of another CT scan", 0),
         "mirror": Setting(None, Choice("none", "sideways", "unsided", "all"), "axes flipped; unsided: not sideways"),
         "spacing": Setting(None, Several(3, Number(1e-4, 1000)), "in mm, first axis first", paper=[1.5, 0.8, 0.8]),
         "patch_size": Setting(None, Several(3, Integer(1, 1024)), "in voxels, first axis first", paper=[64, 192, 192]),

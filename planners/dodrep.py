@@ -19,6 +19,7 @@ _PAPER_PATCH_VOXELS, _PAPER_BATCH, _PAPER_UNIT_HU = 64 * 192 * 192, 16, 325
 _SHORTEST_FEATURE_MAP = 4  # as in nnU-Net
 _PASSES = 250  # how often training sees each voxel, on average
 _PASSES_UNAUGMENTED = 20  # a shorter run does not overfit, and only loses by turning and scaling
+_BORROWING, _PATCHES_TO_BORROW = 0.3, 500  # a task that sees fewer needs them all to learn its structures
 
 
 class DoDRepPlanner(ExtPlanner):
@@ -48,6 +49,8 @@ class DoDRepPlanner(ExtPlanner):
         steps = self.schedule(settings, max(2500, int(_PASSES * patches) // settings["batch_size"]))
         short = steps * settings["batch_size"] < _PASSES_UNAUGMENTED * patches
         fill(settings, "augmentation", "shifts" if short else "light")
+        patches_per_task = steps * settings["batch_size"] / len(self.table.tasks)
+        fill(settings, "borrowing", _BORROWING if patches_per_task >= _PATCHES_TO_BORROW else 0)
         sgd = settings["optimizer"] == "sgd"
         fill(settings, "learning_rate", 0.01 if sgd else 0.003)
         fill(settings, "lr_warmup_steps", 0 if sgd else min(250, steps // 20))

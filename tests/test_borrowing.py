@@ -73,7 +73,10 @@ def test_patches_of_the_abdomen_get_lung_from_above_without_labels(apart):
     assert 0.05 < lowest < highest < 0.8
 
 
-@pytest.mark.parametrize("settings, augment", [("borrowing=0", True), ("first_axis=coronal", True), ("seed=0", False)])
+@pytest.mark.parametrize(
+    "settings, augment",
+    [("borrowing=0", True), ("epochs=1 iterations=499", True), ("first_axis=coronal", True), ("seed=0", False)],
+)
 def test_nothing_is_borrowed(apart, settings, augment):
     assert not loader_of(apart, settings, augment).lenders
 
