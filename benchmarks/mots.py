@@ -4,9 +4,10 @@ import csv
 import shutil
 from collections import defaultdict
 from dataclasses import dataclass
+from statistics import fmean
+from typing import Self
 
-import numpy as np
-
+from nnunet_ext.data.geometry import Array
 from nnunet_ext.data.phantoms import phantom, write_phantom_dataset
 from nnunet_ext.data.scans import read_mask
 
@@ -75,22 +76,36 @@ def scores(settings: list[str], long_scans: bool) -> dict[str, Scores]:
     run("nnunet-ext", "export", "-m", model, "-o", folder / "export")
     run("nnunet-ext", "predict", "-m", folder / "export", "-i", data / "imagesTs", "-o", folder / "masks", "--masks")
     run("nnunet-ext", "evaluate", "-r", data / "labelsTs", "-p", folder / "masks", "-o", folder / "scores")
-    dice, volumes_ml = defaultdict(list), defaultdict(list)
+    dice, errors = defaultdict(list), defaultdict(list)
     for row in csv.DictReader((folder / "scores" / "cases.csv").read_text().splitlines()):
         dice[row["structure"]].append(100 * float(row["dice"]))
     for task, seed in _TEST_SEEDS.items():
         scan, truth = phantom(seed, *SOURCES[task].grid(long=False))
         for structure in dice:
-            found = (
-                read_mask(folder / "masks" / "structures" / f"{task}_case_{seed}" / f"{structure}.nii.gz").voxels > 0
-            )
-            expected = truth[_PART_OF[structure]]
-            errors = found & ~expected.any(), found & ~expected, expected & ~found
-            volumes_ml[structure].append([np.count_nonzero(each) * scan.grid.voxel_ml for each in errors])
-    rows = {}
-    for structure, own in dice.items():
-        invented, false, missed = np.transpose(volumes_ml[structure])
-        errors_ml = {"most mL invented": invented.max(), "false mL": false.sum(), "missed mL": missed.sum()}
-        rows[structure] = {"Dice on its own task": float(np.mean(own))} | errors_ml
-    table = np.array([list(row.values()) for row in rows.values()])
-    return rows | {"all": dict(zip(rows["liver"], [table[:, 0].mean(), table[:, 1].max(), *table[:, 2:].sum(0)]))}
+            found = read_mask(folder / "masks" / "structures" / f"{task}_case_{seed}" / f"{structure}.nii.gz").voxels
+            errors[structure].append(_Errors.of(found > 0, truth[_PART_OF[structure]], scan.grid.voxel_ml))
+    means = {structure: fmean(own) for structure, own in dice.items()}
+    rows = {structure: _row(mean, errors[structure]) for structure, mean in means.items()}
+    return rows | {"all": _row(fmean(means.values()), [each for own in errors.values() for each in own])}
+
+
+@dataclass(frozen=True)
+class _Errors:
+    """Of one structure in one scan."""
+
+    false_ml: float
+    missed_ml: float
+    absent: bool
+
+    @classmethod
+    def of(cls, found: Array, expected: Array, voxel_ml: float) -> Self:
+        return cls((found & ~expected).sum() * voxel_ml, (expected & ~found).sum() * voxel_ml, not expected.any())
+
+
+def _row(dice: float, errors: list[_Errors]) -> Scores:
+    return {
+        "Dice on its own task": dice,
+        "most mL invented": max((each.false_ml for each in errors if each.absent), default=0),
+        "false mL": sum(each.false_ml for each in errors),
+        "missed mL": sum(each.missed_ml for each in errors),
+    }

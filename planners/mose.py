@@ -7,6 +7,7 @@ import numpy as np
 
 from nnunet_ext.architectures import describe_network
 from nnunet_ext.data.cropping import Crop
+from nnunet_ext.data.usual import FEWEST_CASES, usual_range
 from nnunet_ext.errors import InputError
 from nnunet_ext.files import Json
 from nnunet_ext.mose.encoder import PIXELS_PER_TOKEN, SAM_SIZES
@@ -15,9 +16,8 @@ from .base import ExtPlanner, fill
 
 _PAPER_SLICE_SIZE, _PAPER_WINDOW, _PAPER_PASSES, _PAPER_WARMUP = 384, (-200, 400), 150, 500
 _SMALLEST_SLICE, _LARGEST_BATCH = 96, 32
-_FEWEST_CASES, _LEAST_SOLIDITY, _SIZE_RANGE = 5, 0.05, 5
+_LEAST_SOLIDITY, _SIZE_RANGE = 0.05, 5
 _DECODER_RATE = 0.3
-_OUTLIERS = 2  # percent of the cases, at either end
 
 
 class MoSEPlanner(ExtPlanner):
@@ -80,10 +80,9 @@ class MoSEPlanner(ExtPlanner):
         """
         sizes_mm, volumes, structures = {}, self.volumes_ml(), self.table.structures
         for structure in (s for s in structures if s.is_outermost(structures)):
-            solidities = [case.solidity.get(structure.name, 0) for case in self.facts.values()]
-            solidity = np.percentile(solidities, _OUTLIERS, method="lower")
-            small, large = np.percentile(volumes[structure.name], (_OUTLIERS, 100 - _OUTLIERS))
-            if len(self.facts) >= _FEWEST_CASES and solidity >= _LEAST_SOLIDITY and large <= _SIZE_RANGE * small:
+            solidity, _ = usual_range([case.solidity.get(structure.name, 0) for case in self.facts.values()])
+            small, large = usual_range(volumes[structure.name])
+            if len(self.facts) >= FEWEST_CASES and solidity >= _LEAST_SOLIDITY and large <= _SIZE_RANGE * small:
                 sizes_mm[structure.name] = 10 * float(np.cbrt(np.median(volumes[structure.name])))
         return sizes_mm
 

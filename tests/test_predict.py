@@ -46,6 +46,12 @@ def test_masks_agree_with_the_stock_predictors(trained, model_folder, tmp_path):
         assert dice(ours > 0, stock > 0) > 0.995 and np.mean(ours == stock) > 0.999
 
 
+def test_loading_and_predicting_leave_the_callers_random_state(model_folder, scan):
+    before = torch.get_rng_state()
+    Model(model_folder).predict(scan)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 def test_one_phantom_in_every_form_gives_one_mask(model_folder, scan, tmp_path):
     scans, masks = tmp_path / "scans", tmp_path / "masks"
     write_scan(scans / "clean_0000.nii.gz", scan)

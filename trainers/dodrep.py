@@ -44,8 +44,8 @@ class DoDRepTrainer(ExtTrainer):
         if level in ("light", "strong"):  # with a margin for turning and scaling
             loaded[in_plane:] = get_patch_size(patch[in_plane:], *[rotation] * 3, LIGHT_SCALING).tolist()
 
-        tasks = [self.table.task_of(case) for case in dataset.identifiers]
-        sizes = Counter(tasks)
+        tasks = {case: self.table.task_of(case) for case in dataset.identifiers}
+        sizes = Counter(tasks.values())
         return BorrowingLoader(
             dataset,
             self.batch_size,
@@ -53,19 +53,19 @@ class DoDRepTrainer(ExtTrainer):
             patch,
             self.label_manager,
             self.oversample_foreground_percent,
-            sampling_probabilities=[1 / (len(sizes) * sizes[task]) for task in tasks],
+            sampling_probabilities=[1 / (len(sizes) * sizes[task]) for task in tasks.values()],
             probabilistic_oversampling=self.probabilistic_oversampling,
             transforms=transforms,
             shift=0 if level == "none" else _SHIFT,
-            lenders=self._lenders(dataset.identifiers) if augment else {},
+            lenders=self._lenders(tasks) if augment else {},
         )
 
-    def _lenders(self, cases: list[str]) -> dict[str, Lender]:
-        """For each case, where its patches may get empty slices."""
+    def _lenders(self, tasks: dict[str, int]) -> dict[str, Lender]:
+        """For each case in `tasks`, where its patches may get empty slices."""
         if not self.settings["borrowing"] or self.settings["first_axis"] != "axial":
             return {}
-        facts, tasks = self.planning.planner.facts, {case: self.table.task_of(case) for case in cases}
-        usable = {case: facts[case] for case in cases if case in facts and facts[case].lung_shares}
+        facts = self.planning.planner.facts
+        usable = {case: facts[case] for case in tasks if case in facts and facts[case].lung_shares}
         patch_mm = self.configuration_manager.patch_size[0] * self.configuration_manager.spacing[0]
         lenders = {
             task: Lender(usable, {case for case in usable if tasks[case] == task}, patch_mm, self.settings["borrowing"])

@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 from scipy import ndimage
 
 from .cropping import sample_steps, tissue_in
 from .geometry import Array
+from .usual import FEWEST_CASES, usual_range
 
 _LUNG_HU = -950, -500  # gas in the bowel lies below this
-_FEWEST_CASES = 5
-_OUTLIERS = 2  # percent of the cases, at either end
 _MARGIN = 0.05
 
 
@@ -30,8 +28,6 @@ def possible_range(cases: Sequence[tuple[Sequence[float], range]]) -> tuple[floa
     A structure that reaches the end of its scan may go on, so such a case tells nothing.
     """
     known = [shares[own.start : own.stop] for shares, own in cases if own and own.start > 0 and own.stop < len(shares)]
-    if len(known) < max(_FEWEST_CASES, len(cases) / 2):
+    if len(known) < max(FEWEST_CASES, len(cases) / 2):
         return 0, 1
-    least = np.percentile(list(map(min, known)), _OUTLIERS, method="lower")
-    most = np.percentile(list(map(max, known)), 100 - _OUTLIERS, method="higher")
-    return float(least - _MARGIN), float(most + _MARGIN)
+    return usual_range(list(map(min, known)))[0] - _MARGIN, usual_range(list(map(max, known)))[1] + _MARGIN

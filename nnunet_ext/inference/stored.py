@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.overrides import TorchFunctionMode
 
 from ..architectures import build_network
@@ -25,7 +26,7 @@ _ALLOWED_NAMES = {
 
 
 class _WithoutInitialising(TorchFunctionMode):
-    """Skips drawing random weights. The meta device would too, but takes seconds to import torch's compiler."""
+    """Skips drawing the layers' weights. The meta device would too, but takes seconds to import torch's compiler."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         skipped = getattr(func, "__module__", None) == "torch.nn.init"
@@ -75,7 +76,7 @@ class StoredModel:
 
     def network(self, fold: str) -> Any:
         """On the CPU, in eval mode."""
-        with _WithoutInitialising():
+        with torch.random.fork_rng(devices=[]), _WithoutInitialising():
             network = build_network(self.configuration)
         try:
             network.load_state_dict(self.checkpoint(fold)["network_weights"], assign=True)
