@@ -103,7 +103,7 @@ def _examine(reader: BaseReaderWriter, case: Case, dataset: RawDataset) -> CaseF
     scan, (voxels, leftness) = _hash(image), _label_statistics(labels)
     spacing = [float(f"{length:.6g}") for length in orientation.permute(properties["spacing"])]
     hounsfield = [is_hounsfield(channel) for channel in image]
-    merged, (labelled,) = len(dataset.table.tasks) > 1, bounding_box(labels.any((1, 2)))
+    merged, (labelled,) = len(dataset.table.tasks) > 1, bounding_box(np.any(labels, axis=(1, 2)))
     upright_ct = dataset.is_ct[0] and hounsfield[0] and direction is not None
     return CaseFacts(
         shape=list(labels.shape),
