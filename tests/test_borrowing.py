@@ -82,11 +82,8 @@ def test_nothing_is_borrowed(apart, settings, augment):
 
 
 def test_a_task_that_never_saw_the_chest_finds_nothing_there(apart):
-    apart.plan(
-        3,
-        "DoDRep",
-        "epochs=1 iterations=700 learning_rate=0.01 foreground_share=0.5 augmentation=shifts patch_size=12,32,32",
-    )
+    length = "epochs=1 iterations=1400 muon_learning_rate=0.01"  # at half of this, the outcome turns on rounding
+    apart.plan(3, "DoDRep", f"{length} foreground_share=0.5 augmentation=shifts patch_size=12,32,32")
     model = Model(apart.train(3, "DoDRep"))
     (abdomen, truth), (chest, _) = phantom(100, (16, 32, 32), **ABDOMEN), phantom(101, (23, 32, 32), **CHEST)
     assert dice(model.predict(abdomen).labels.voxels == 1, truth["pancreas"]) > 0.7

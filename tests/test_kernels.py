@@ -6,6 +6,7 @@ from comparing import assert_same_values_and_gradients, relative_error
 from nnunet_ext.kernels import convolution, gate
 from nnunet_ext.kernels.convolution import convolve, prepare_kernel
 from nnunet_ext.kernels.group_norm import group_norm_relu
+from nnunet_ext.kernels.hardware import fast_dtype
 from nnunet_ext.kernels.linear import prepare_linears
 from nnunet_ext.kernels.upsampling import upsample
 
@@ -56,9 +57,9 @@ def test_convolution_equals_torch_where_the_kernel_outreaches_the_input(size, fr
 @pytest.mark.parametrize(
     "size", [(16, 24, 24), (8, 12, 12), (4, 12, 12), (2, 6, 6), (5, 7, 5), (4, 4, 4), (6, 2, 6), (2, 3, 2), (8, 48, 3)]
 )
-def test_bfloat16_convolution_gradients_are_right_at_every_stage_size(size, extent, device):
+def test_fast_convolution_gradients_are_right_at_every_stage_size(size, extent, device):
     kernel = torch.randn(32, extent, extent, extent, 32, device=device, requires_grad=True)
-    check_convolution(volume(2, 32, *size, device=device), kernel, [1, 1, 1], torch.bfloat16, 0.01)
+    check_convolution(volume(2, 32, *size, device=device), kernel, [1, 1, 1], fast_dtype(device), 0.01)
 
 
 @pytest.mark.parametrize("size", [(6, 8, 10), (3, 8, 10), (5, 7, 9)])
