@@ -219,7 +219,7 @@ def test_mose_sees_whole_unmirrored_slices_with_and_without_the_organ(liver):
 
 
 def test_the_warm_up_is_dense_and_the_rate_changes_at_every_step(liver, monkeypatch):
-    liver.plan(1, "MoSE", "epochs=1 iterations=10 lr_warmup_steps=2")
+    liver.plan(1, "MoSE", "epochs=1 iterations=10 lr_warmup_steps=2 early_rate_factor=1")
     (trainer := liver.trainer(1, "MoSE")).initialize()
     calls = []
 
@@ -232,6 +232,21 @@ def test_the_warm_up_is_dense_and_the_rate_changes_at_every_step(liver, monkeypa
     peak = trainer.settings["learning_rate"]
     assert [call[2] / peak for call in calls[:10]] == pytest.approx([0.5, 1] + [(1 - n / 8) ** 0.9 for n in range(8)])
     assert rate_factor(0, trainer.settings | {"lr_warmup_steps": 0}) == 1
+
+
+@pytest.mark.parametrize(
+    "settings, first, last, betas",
+    [("early_rate_factor=4 adam_beta1=0.7", 2e-3, 5e-4, (0.7, 0.95)), ("recipe=paper", 1e-3, 1e-3, (0.9, 0.999))],
+)
+def test_each_part_of_mose_learns_at_its_own_rate(liver, settings, first, last, betas):
+    liver.plan(1, "MoSE", f"learning_rate=0.001 decoder_learning_rate=0.0001 expert_learning_rate=0.01 {settings}")
+    (trainer := liver.trainer(1, "MoSE")).initialize()
+    rates = {parameter: group["peak_lr"] for group in trainer.optimizer.param_groups for parameter in group["params"]}
+    parts = *trainer.model.encoder.blocks, trainer.model.decoder.mask_decoder, trainer.model.experts
+    for part, expected in zip(parts, (first, last, 1e-4, 1e-2), strict=True):
+        (rate,) = {rates[parameter] for parameter in part.parameters() if parameter.requires_grad}
+        assert rate == pytest.approx(expected)
+    assert {group["betas"] for group in trainer.optimizer.param_groups} == {betas}
 
 
 def test_random_sam_weights_need_asking_for(liver):

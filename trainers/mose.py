@@ -1,5 +1,7 @@
 """MoSE's trainer."""
 
+import re
+
 from nnunetv2.training.dataloading.data_loader import nnUNetDataLoader
 from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
 from torch import Tensor
@@ -26,8 +28,11 @@ class MoSETrainer(ExtTrainer):
     def learning_rate_of(self, parameter_name: str) -> float:
         if parameter_name.startswith(("experts.", "decoder.class_", "edge_strength")):
             return float(self.settings["expert_learning_rate"])
-        in_decoder = parameter_name.startswith("decoder.")
-        return float(self.settings["decoder_learning_rate" if in_decoder else "learning_rate"])
+        if parameter_name.startswith("decoder."):
+            return float(self.settings["decoder_learning_rate"])
+        block = re.match(r"encoder\.blocks\.(\d+)", parameter_name)
+        depth = int(block[1]) / (len(self.model.encoder.blocks) - 1) if block else 0.5
+        return float(self.settings["learning_rate"] * self.settings["early_rate_factor"] ** (0.5 - depth))
 
     def _build_loss(self) -> SegmentationLoss:
         regions, share = [structure.values for structure in self.table.structures], self.settings["dice_weight"]

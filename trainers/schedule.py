@@ -23,7 +23,7 @@ def make_optimizer(network: nn.Module, settings: Json, rate_of: Callable[[str], 
     if settings["optimizer"] == "sgd":
         return torch.optim.SGD(groups, momentum=settings["momentum"], nesterov=True, **options)
     kind = KernelMuon if settings["optimizer"] == "muon" else torch.optim.AdamW
-    return kind(groups, betas=(0.9, settings["adam_beta2"]), **options)
+    return kind(groups, betas=(settings["adam_beta1"], settings["adam_beta2"]), **options)
 
 
 def rate_factor(step: int, settings: Json) -> float:
