@@ -2,17 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 from tqdm import tqdm
 
 from .kernels.hardware import usable_cpus
 
-T = TypeVar("T")
-R = TypeVar("R")
 
-
-def map_cases(job: Callable[[T], R], cases: Sequence[T], description: str, workers: int = 4) -> list[R]:
+def map_cases[T, R](job: Callable[[T], R], cases: Sequence[T], description: str, workers: int = 4) -> list[R]:
     """`job` of each case, in order, with a progress bar. Each worker holds a scan, so memory limits their number."""
     with ThreadPoolExecutor(max(1, min(workers, usable_cpus()))) as pool:
         try:

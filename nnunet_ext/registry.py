@@ -4,8 +4,6 @@ nnU-Net has no entry points, but every lookup goes through `recursive_find_pytho
 in each new interpreter, spawned workers included, so this module imports next to nothing.
 """
 
-from __future__ import annotations
-
 import sys
 
 TYPE_CHECKING = False  # importing typing would slow every interpreter's start

@@ -36,7 +36,9 @@ def scripts(tmp_path):
     """An environment that sees our dependencies, but neither our code nor our start-up file."""
     venv.create(tmp_path / "environment")
     (site,) = (tmp_path / "environment").glob("lib/*/site-packages")
-    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    dependencies = Path(sysconfig.get_path("purelib"))
+    (site / "dependencies.pth").write_text(str(dependencies))
+    shutil.copy(dependencies / "distutils-precedence.pth", site)  # setuptools' own start-up file
     return tmp_path / "environment" / "bin"
 
 

@@ -135,7 +135,7 @@ class ExtTrainer(StepTrainer):
     def set_deep_supervision_enabled(self, enabled: bool) -> None:
         """Our networks have one output."""
 
-    def get_dataloaders(self) -> tuple[Generator[Json, None, None], ...]:
+    def get_dataloaders(self) -> tuple[Generator[Json], ...]:
         training, validation = (sorted(cases) for cases in self.do_split())
         # On a CPU the network needs the cores; one worker fills the gaps that it leaves.
         spare = own_cpus() - 1 if self.device.type == "cuda" else max(1, own_cpus() // 4)

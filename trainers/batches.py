@@ -52,7 +52,8 @@ class WholeSliceLoader(nnUNetDataLoader):
         found = [own[:, 1] for key, own in class_locations.items() if len(own) and key != self.annotated_classes_key]
         if not found:
             return []
-        tenth, first, last = slices // 10, min(map(np.min, found)), max(map(np.max, found))
+        labelled = np.concatenate(found)
+        tenth, first, last = slices // 10, int(labelled.min()), int(labelled.max())
         lower, upper = range(first, tenth), range(slices - tenth, last + 1)
         return [*(lower if first <= slices // 40 else []), *(upper if last >= slices - 1 - slices // 40 else [])]
 
@@ -100,7 +101,7 @@ class _NumberedBatches(Dataset[Json]):
 
 def batches(
     loader: nnUNetDataLoader, seed: tuple[int, ...], numbers: Iterable[int], workers: int, pin_memory: bool
-) -> Generator[Json, None, None]:
+) -> Generator[Json]:
     """The batches with these `numbers`. A dead worker raises an error, and closing the generator ends them all."""
     numbered = _NumberedBatches(loader, seed)
     yield from DataLoader(

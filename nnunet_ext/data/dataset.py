@@ -78,7 +78,7 @@ class RawDataset:
         self.file_ending: str = self.json["file_ending"]
 
     @classmethod
-    def find(cls, name_or_id: str | int, content: Json | None = None) -> "RawDataset":
+    def find(cls, name_or_id: str | int, content: Json | None = None) -> RawDataset:
         return cls(nnunet_folder("nnUNet_raw") / dataset_name(name_or_id), content)
 
     @property

@@ -5,14 +5,13 @@ Arrays are indexed (z, y, x), as in nnU-Net. Patient space is LPS, as in DICOM a
 
 import itertools
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from nibabel.orientations import io_orientation
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
-T = TypeVar("T")
 
 FIRST_AXES = ("axial", "coronal", "sagittal")
 """The slices that you get along each canonical axis. Those run towards the head, the back and the left."""
@@ -25,7 +24,7 @@ class Orientation:
     order: tuple[int, ...] = (0, 1, 2)
     flips: tuple[bool, ...] = (False, False, False)
 
-    def permute(self, per_axis: "list[T] | tuple[T, ...]") -> list[T]:
+    def permute[T](self, per_axis: list[T] | tuple[T, ...]) -> list[T]:
         return [per_axis[axis] for axis in self.order]
 
     def apply(self, array: Array) -> Array:
@@ -38,15 +37,15 @@ class Orientation:
         sides = zip(self.permute(box), self.permute(shape), self.flips)
         return tuple(slice(length - side.stop, length - side.start) if flip else side for side, length, flip in sides)
 
-    def inverse(self) -> "Orientation":
+    def inverse(self) -> Orientation:
         order = tuple(self.order.index(axis) for axis in range(3))
         return Orientation(order, tuple(self.flips[axis] for axis in order))
 
-    def then(self, other: "Orientation") -> "Orientation":
+    def then(self, other: Orientation) -> Orientation:
         flips = tuple(first != second for first, second in zip(other.permute(self.flips), other.flips))
         return Orientation(tuple(other.permute(self.order)), flips)
 
-    def with_first(self, axis: int) -> "Orientation":
+    def with_first(self, axis: int) -> Orientation:
         """Followed by moving `axis` to the front."""
         return self.then(Orientation((axis, *(other for other in range(3) if other != axis))))
 
@@ -78,7 +77,7 @@ class Grid:
     def canonical(self) -> Orientation:
         return canonical_orientation(self.direction)
 
-    def reoriented(self, orientation: Orientation) -> "Grid":
+    def reoriented(self, orientation: Orientation) -> Grid:
         """The grid of the array after `orientation.apply`."""
         to_old = np.zeros((4, 4))
         to_old[3, 3] = 1
@@ -86,7 +85,7 @@ class Grid:
             to_old[2 - old, 2 - new], to_old[2 - old, 3] = (-1, self.shape[old] - 1) if flip else (1, 0)
         return Grid(tuple(orientation.permute(self.shape)), self.affine @ to_old)
 
-    def coincides_with(self, other: "Grid") -> bool:
+    def coincides_with(self, other: Grid) -> bool:
         """Whether no voxel is off by more than a tenth of its size, which allows for rounding in headers."""
         corners = np.array([(x, y, z, 1) for z, y, x in itertools.product(*((0, side - 1) for side in self.shape))])
         shifts = np.linalg.solve(self.affine, other.affine @ corners.T) - corners.T

@@ -166,5 +166,5 @@ def _matrix(old: int, new: int, order: int) -> Tensor:
     else:
         coefficients = ndimage.spline_filter1d(coefficients, 3, axis=0, mode="nearest")
         basis = (1 - t) ** 3, 3 * t**3 - 6 * t**2 + 4, -3 * t**3 + 3 * t**2 + 3 * t + 1, t**3
-        weights = sum(share / 6 * coefficients[left + offset] for offset, share in enumerate(basis, -1))
+        weights = np.sum([share / 6 * coefficients[left + offset] for offset, share in enumerate(basis, -1)], 0)
     return torch.from_numpy(np.where(np.abs(weights) < 1e-7, 0, weights).astype(np.float32))

@@ -28,7 +28,7 @@ class Scan:
     """(z, y, x), in the type that the file has."""
     grid: Grid
 
-    def aligned_to(self, grid: Grid) -> "Scan | None":
+    def aligned_to(self, grid: Grid) -> Scan | None:
         """The same voxels in the axis order of `grid`, or None if they lie elsewhere."""
         orientation = self.grid.canonical().then(grid.canonical().inverse())
         fits = grid.coincides_with(self.grid.reoriented(orientation))

@@ -24,10 +24,10 @@ class Structure:
         """What nnU-Net's summary.json calls it."""
         return self.values if len(self.values) > 1 else self.value
 
-    def is_outermost(self, structures: Sequence["Structure"]) -> bool:
+    def is_outermost(self, structures: Sequence[Structure]) -> bool:
         return not any(other.contains(self) for other in structures)
 
-    def contains(self, other: "Structure") -> bool:
+    def contains(self, other: Structure) -> bool:
         return set(other.values) < set(self.values)
 
 
@@ -79,7 +79,7 @@ class TaskTable:
     """For merged data, each case's task and origin."""
 
     @classmethod
-    def of(cls, dataset_json: Json, dataset_name: str) -> "TaskTable":
+    def of(cls, dataset_json: Json, dataset_name: str) -> TaskTable:
         labels = dataset_json["labels"]
         structures = structures_of(labels, dataset_json.get("regions_class_order"))
         ignore_label = _label_values("ignore", labels["ignore"])[0] if "ignore" in labels else None

@@ -1,7 +1,6 @@
 """Sorting the slices of a DICOM series into volumes, and finding each volume's grid."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TypeVar
 
 import numpy as np
 
@@ -9,14 +8,12 @@ from ..data.geometry import Array, Grid
 from ..errors import InputError
 from .headers import Frame
 
-T = TypeVar("T")
-
 _SAME_PLACE_MM = 0.005
 _MOST_SHIFT = 0.25  # of a voxel, which allows for positions rounded to a tenth of a millimetre
 _SEPARATE_STEPS = 3.5  # a wider gap between successive acquisitions means two regions, not lost files
 
 
-def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+def grouped[T](items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     groups: dict[Hashable, list[T]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)

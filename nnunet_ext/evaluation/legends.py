@@ -17,11 +17,11 @@ class Legend:
     """From dataset.json. `structures` also holds what the user named."""
 
     @classmethod
-    def of(cls, dataset_json: Path | None) -> "Legend":
+    def of(cls, dataset_json: Path | None) -> Legend:
         table = read_table(dataset_json) if dataset_json else None
         return cls(table.structures if table else [], table)
 
-    def with_structures(self, added: Sequence[Structure]) -> "Legend":
+    def with_structures(self, added: Sequence[Structure]) -> Legend:
         named = {structure.name.casefold(): structure for structure in (*self.structures, *added)}
         return replace(self, structures=list(named.values()))
 
@@ -34,7 +34,7 @@ class Legend:
         names = [each.name.casefold() for each in self.table.structures]
         return [task for task, own in self.table.tasks.items() if structure.name.casefold() in (names[i] for i in own)]
 
-    def counterpart(self, structure: Structure, other: "Legend") -> Structure | None:
+    def counterpart(self, structure: Structure, other: Legend) -> Structure | None:
         """What `other` calls our `structure`. Merging turns a `cancer` that several tasks have into `Lung_cancer`."""
         names = [f"{task}_{structure.name}" for task in self.tasks_of(structure)] + [structure.name]
         return next(filter(None, map(other.find, names)), None)

@@ -48,7 +48,7 @@ class Estimate:
         low, high = np.percentile(known, (2.5, 97.5)) if known.size else (math.nan, math.nan)
         return float(low), float(high)
 
-    def minus(self, other: "Estimate") -> "Estimate":
+    def minus(self, other: Estimate) -> Estimate:
         return Estimate(np.array([self.mean - other.mean]), self.resampled - other.resampled)
 
 

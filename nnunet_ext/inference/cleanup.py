@@ -29,7 +29,7 @@ class Rules:
         keeping = [f"keep the {self.keep[name]} largest"] if name in self.keep else []
         return ", ".join(keeping + ([f"clip to {self.inside[name]}"] if name in self.inside else []))
 
-    def changed(self, keep: Iterable[str], inside: Iterable[str], structures: Sequence[Structure]) -> "Rules":
+    def changed(self, keep: Iterable[str], inside: Iterable[str], structures: Sequence[Structure]) -> Rules:
         """With options like `liver=1` and `tumour=liver`. The values `all` and `none` remove a rule."""
         counts, outers = dict(self.keep), dict(self.inside)
         for option in keep:

@@ -147,7 +147,7 @@ def _write_preview(path: Path, scan: Scan, prediction: Prediction) -> None:
         montage([[overlay(scan, prediction.labels.voxels, axis) for axis in axes]]).save(temporary)
 
 
-def _write_dicom_seg(series: "Series", path: Path, scan: Scan, prediction: Prediction) -> None:
+def _write_dicom_seg(series: Series, path: Path, scan: Scan, prediction: Prediction) -> None:
     from ..dicom.segmentation import write_segmentation
 
     write_segmentation(path, series, prediction.extras["masks"], prediction.structures, "nnunet-ext")

@@ -29,7 +29,7 @@ class Source:
     """Where it came from, fit for a log: a DICOM path loses every part that holds the patient's name or ID."""
     files: tuple[Path, ...]
     read: Callable[[], list[Scan]] = field(default=list, repr=False)
-    series: "Series | None" = None
+    series: Series | None = None
     skipped: str = ""
     """Why this is no scan for the model."""
     error: str = ""
@@ -111,7 +111,7 @@ def _dicom_series(files: list[Path], root: Path, channels: Sequence[str]) -> Ite
     from ..dicom.privacy import anonymous_path
     from ..dicom.series import find_series
 
-    def read(series: "Series") -> list[Scan]:
+    def read(series: Series) -> list[Scan]:
         return [series.read()]
 
     found, skipped = find_series(files)

@@ -1,12 +1,10 @@
 """Modules that keep what they derive from their weights, and drop it when the weights may have changed."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-
-T = TypeVar("T")
 
 
 class Deriving(nn.Module):
@@ -16,7 +14,7 @@ class Deriving(nn.Module):
     _sources: tuple[Tensor, ...] = ()
     _versions: tuple[int, ...] = ()
 
-    def derived(self, key: Hashable, make: Callable[[], T]) -> T:
+    def derived[T](self, key: Hashable, make: Callable[[], T]) -> T:
         """`make()`, computed once per `key` for as long as the weights stand still and need no gradient."""
         if torch.compiler.is_compiling():
             return make()

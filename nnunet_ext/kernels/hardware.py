@@ -34,7 +34,7 @@ def fast_dtype(device: torch.device) -> torch.dtype:
 
 def usable_cpus() -> int:
     """The number of CPUs that this job was given, which on a cluster is fewer than the machine has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
 @functools.cache

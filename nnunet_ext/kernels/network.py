@@ -45,7 +45,7 @@ class TunedNetwork(Deriving):
 
 
 class _Replay:
-    def __init__(self, pool: "torch.cuda._POOL_HANDLE") -> None:
+    def __init__(self, pool: torch.cuda._POOL_HANDLE) -> None:
         self.pool, self.calls = pool, 0
 
     @torch.inference_mode(False)
