@@ -137,6 +137,7 @@ SETTINGS: dict[str, dict[str, Setting]] = {
         "empty_share": Setting(0.3, _SHARE, "share of a cut scan's random slices at or beyond its ends", 0),
         "strays": Setting("remove", Choice("remove", "keep"), "small pieces apart from a one-piece organ", "keep"),
         "blending": Setting(0.05, Number(0, 1), "of a one-piece organ across slices, as a share of its size", 0),
+        "intensity_weight": Setting(1, Number(0, 10), "of a one-piece organ's own CT histogram in its logits", 0),
         "crop": Setting("body", Choice("body", "none"), "body: where scans are CT and no label leaves it", "none"),
         "enlarging": Setting("edges", Choice("edges", "bilinear"), "edges: masks follow the slice's", "bilinear"),
         "sam_model": Setting("vit_b", Choice("vit_b", "vit_l", "vit_h", "tiny"), "SAM's size"),

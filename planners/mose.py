@@ -10,6 +10,7 @@ from nnunet_ext.data.cropping import Crop
 from nnunet_ext.data.usual import FEWEST_CASES, usual_range
 from nnunet_ext.errors import InputError
 from nnunet_ext.files import Json
+from nnunet_ext.inference.organs import OrganRules
 from nnunet_ext.mose.encoder import PIXELS_PER_TOKEN, SAM_SIZES
 
 from .base import ExtPlanner, fill
@@ -65,13 +66,22 @@ class MoSEPlanner(ExtPlanner):
     def _organ_rules(self, settings: Json) -> Json:
         """The configuration's entries for what prediction does to one-piece organs."""
         sizes_mm = self._one_piece()
-        one_piece, blending = list(sizes_mm) if settings["strays"] == "remove" else [], settings["blending"]
-        blending_mm = {name: float(f"{blending * size:.3g}") for name, size in sizes_mm.items() if blending}
-        if not one_piece and not blending_mm:
+        blending, weight = settings["blending"], settings["intensity_weight"] if self._one_organ_in_ct() else 0
+        rules = OrganRules(
+            one_piece=list(sizes_mm) if settings["strays"] == "remove" else [],
+            blending_mm={name: float(f"{blending * size:.3g}") for name, size in sizes_mm.items() if blending},
+            intensity_weights={name: weight for name in sizes_mm if weight},
+        )
+        if not any(vars(rules).values()):
             return {}
         structures = [[s.name, list(s.values), s.value] for s in self.table.structures]
-        rules = {"planar": True, "structures": structures, "one_piece": one_piece, "blending_mm": blending_mm}
-        return {"resampling_fn_probabilities": "resample_organ_logits", "resampling_fn_probabilities_kwargs": rules}
+        arguments = {"planar": True, "structures": structures, **vars(rules)}
+        return {"resampling_fn_probabilities": "resample_organ_logits", "resampling_fn_probabilities_kwargs": arguments}
+
+    def _one_organ_in_ct(self) -> bool:
+        """Only then is a histogram safe: MRI's intensities drift within a scan, and rival organs would trade pixels."""
+        structures = self.table.structures
+        return list(self.raw.is_ct) == [True] and sum(s.is_outermost(structures) for s in structures) == 1
 
     def _one_piece(self) -> dict[str, float]:
         """The single, solid organs of a steady size, each with the side in mm of a cube of its median volume.

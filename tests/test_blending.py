@@ -72,21 +72,20 @@ def test_the_planner_blends_by_a_twentieth_of_the_size(space):
     assert not blending_mm(blending=0) and not blending_mm(recipe="paper")
 
 
-def test_the_stock_command_blends_as_ours_do_and_saves_no_scan(trained, tmp_path):
+@pytest.mark.parametrize("rule", [{"blending_mm": {"liver": 25}}, {"intensity_weights": {"liver": 3}}])
+def test_the_stock_command_refines_as_ours_do_and_saves_no_scan(trained, tmp_path, rule):
     folder = shutil.copytree(trained.mose, tmp_path / "model")
     scan, _ = phantom(100, (60, 40, 36), (-80, 130))
     write_scan(tmp_path / "in" / "case_0000.nii.gz", scan)
 
-    def ours(blending_mm):
+    def ours(rules):
         edit_json(
             folder / "plans.json",
-            lambda plans: plans["configurations"]["2d"]["resampling_fn_probabilities_kwargs"].update(
-                blending_mm=blending_mm
-            ),
+            lambda plans: plans["configurations"]["2d"]["resampling_fn_probabilities_kwargs"].update(rules),
         )
         return Model(folder).predict(scan).labels.voxels
 
-    plain, expected = ours({}), ours({"liver": 25})
+    plain, expected = ours({"blending_mm": {}}), ours(rule)
     stock_predict(folder, tmp_path / "in", tmp_path / "sequential")
     options = "-f", "all", "-device", "cpu", "-npp", 1, "-nps", 1, "--save_probabilities"
     trained.run(

@@ -106,7 +106,7 @@ class CanonicalPreprocessor(DefaultPreprocessor):
         outside = -(~data.any(0, keepdims=True)).astype(np.int8) if any(configuration.use_mask_for_norm) else [None]
         data = self._normalize(data, outside, configuration, ours["intensities"])
         data = configuration.resampling_fn_data(data, *resampling)
-        if configuration.configuration["resampling_fn_probabilities_kwargs"].get("blending_mm"):
+        if configuration.configuration["resampling_fn_probabilities"] == "resample_organ_logits":
             shape.image = data
         if seg is not None:
             seg = configuration.resampling_fn_seg(orientation.apply(seg[:, *box]), *resampling).astype(np.int16)

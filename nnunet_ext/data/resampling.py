@@ -26,7 +26,7 @@ class OrientedShape(tuple[int, ...]):
     """A shape in the reader's axis order, with the way from there to the network's.
 
     The shape is all that nnU-Net tells `resample_logits` about a case, so the orientation travels with it. So does the
-    preprocessed `image` where blending needs it, but only between processes: a copy that is saved holds no scan.
+    preprocessed `image` where `OrganRules` need it, but only between processes: a copy that is saved holds no scan.
     """
 
     orientation: Orientation

@@ -17,6 +17,7 @@ from ..data.tasks import Structure
 _ALIKE = 0.08  # the deviation of the weight over intensity, in images from 0 to 1
 _REACH = 1.5  # in deviations of the weight over distance
 _MOST_SLICES = 12  # to either side
+_GUIDE_WIDTH = 3
 
 
 def slice_deviations(
@@ -32,7 +33,7 @@ def blended(slabs: Iterable[Tensor], image: Array, deviations: Mapping[int, floa
     if not deviations:
         yield from slabs
         return
-    incoming, reach = _with_guides(slabs, image), int(_REACH * max(deviations.values()))
+    incoming, reach = with_guides(slabs, image, _GUIDE_WIDTH), int(_REACH * max(deviations.values()))
     held: dict[int, tuple[Tensor, Tensor]] = {}
     for index in range(image.shape[1]):
         nearby = range(max(0, index - reach), min(image.shape[1], index + reach + 1))
@@ -47,10 +48,11 @@ def blended(slabs: Iterable[Tensor], image: Array, deviations: Mapping[int, floa
         yield result[:, None]
 
 
-def _with_guides(slabs: Iterable[Tensor], image: Array) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each slice's logits (K, H, W), and its image (C, H, W) with less noise."""
+def with_guides(slabs: Iterable[Tensor], image: Array, width: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each slice's logits (K, H, W), and its image (C, H, W) with less noise: the mean over squares of this `width`."""
     for index, logits in enumerate(plane for slab in slabs for plane in slab.float().unbind(1)):
-        yield logits, F.avg_pool2d(torch.from_numpy(image[:, index]).to(logits), 3, 1, 1, count_include_pad=False)
+        pixels = torch.from_numpy(image[:, index]).to(logits)
+        yield logits, F.avg_pool2d(pixels, width, 1, width // 2, count_include_pad=False)
 
 
 def _bell(squares: Tensor, deviation: float) -> Tensor:

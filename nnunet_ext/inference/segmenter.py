@@ -1,4 +1,4 @@
-"""From a preprocessed scan to its masks, a slab at a time, so that no whole volume of logits ever exists."""
+"""From a preprocessed scan to its masks, a slab at a time, so that no logits ever fill the scan's own grid."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +18,7 @@ from ..data.resampling import resample_slabs, spline_orders
 from ..data.tasks import Structure, TaskTable
 from ..errors import InputError
 from ..files import OUR_KEY, Json
-from .blending import blended, slice_deviations
+from .organs import OrganRules
 from .strays import stray_voxels
 from .tiling import logit_slabs, tile_starts, with_mirroring
 
@@ -69,8 +69,7 @@ class Segmenter:
         self.configuration, self.table, self.networks, self.device = configuration, table, networks, device
         self.planar = len(configuration.patch_size) == 2
         self.has_shape_map = self.planar and networks[0].experts is not None
-        organs = configuration.configuration["resampling_fn_probabilities_kwargs"]
-        self.one_piece, self.blending_mm = organs.get("one_piece", []), organs.get("blending_mm", {})
+        self.organs = OrganRules.of(configuration.configuration["resampling_fn_probabilities_kwargs"])
 
     def structures_of(self, tasks: Sequence[int]) -> list[Structure]:
         labelled = list(self.table.tasks.values())
@@ -139,7 +138,7 @@ class Segmenter:
         spacing = orientation.permute(properties["spacing"])
         orders = spline_orders(1, self.configuration.spacing, spacing, self.planar)
         slabs = examined(self.logit_slabs(image, tasks, effort, self.has_shape_map, on_tiles))
-        slabs = blended(slabs, image, slice_deviations(structures, self.blending_mm, spacing[0]))
+        slabs = self.organs.refined(slabs, image, structures, spacing[0])
         start, voxels = 0, np.zeros(count, np.int64)
         for slab in resample_slabs(slabs, image.shape[1:], orientation.permute(shape), orders):
             logits = slab[:count]
@@ -160,8 +159,8 @@ class Segmenter:
             outermost = [index for index, each in enumerate(structures) if each.is_outermost(structures)]
             shared, total = torch.stack(overlaps)[..., outermost].sum((0, 2)).tolist()
             result.agreement = 2 * shared / total if total else 1.0
-        if self.one_piece and not keep_strays:
-            result.erase(stray_voxels(result.labels, structures, self.one_piece))
+        if self.organs.one_piece and not keep_strays:
+            result.erase(stray_voxels(result.labels, structures, self.organs.one_piece))
         return result
 
 
